@@ -1,0 +1,9 @@
+/* The named attribute of a provider that has this extension. */
+#define DAT_ATTR_TIMESTAMPS "DAT_COMPLETION_TIMESTAMPS"
+
+#define dat_evd_enable_timestamps(evd) dat_extension_op((evd), DAT_TIMESTAMP_ENABLE_OP)
+
+/* These take a pointer to a DTO completion from such a dispatcher. */
+#define DAT_EVENT_TIMESTAMP(event) ((event)->event_extension_data[DAT_TIMESTAMP_TIME_WORD])
+#define DAT_EVENT_CLOCK(event) \
+    ((DAT_TIMESTAMP_CLOCK)(event)->event_extension_data[DAT_TIMESTAMP_CLOCK_WORD])

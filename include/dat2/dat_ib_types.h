@@ -1,0 +1,232 @@
+/* The InfiniBand extensions: atomics, immediate data, datagrams and collectives. */
+/* Made by `make headers` from abi/types and abi/headers: do not edit. */
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+
+#ifndef DAT2_DAT_IB_TYPES_H
+#define DAT2_DAT_IB_TYPES_H
+
+#include <netinet/in.h>
+#include "udat.h"
+
+/* Operations of dat_extension_op. */
+typedef enum dat_ib_op {
+    DAT_IB_FETCH_AND_ADD_OP = 0,
+    DAT_IB_CMP_AND_SWAP_OP = 1,
+    DAT_IB_RDMA_WRITE_IMMED_OP = 2,
+    DAT_IB_UD_SEND_OP = 3,
+    DAT_IB_QUERY_COUNTERS_OP = 4,
+    DAT_IB_PRINT_COUNTERS_OP = 5,
+    DAT_IB_COLLECTIVE_CREATE_MEMBER_OP = 6,
+    DAT_IB_COLLECTIVE_FREE_MEMBER_OP = 7,
+    DAT_IB_COLLECTIVE_CREATE_GROUP_OP = 8,
+    DAT_IB_COLLECTIVE_FREE_GROUP_OP = 9,
+    DAT_IB_COLLECTIVE_SET_CLOCK_OP = 10,
+    DAT_IB_COLLECTIVE_READ_CLOCK_OP = 11,
+    DAT_IB_COLLECTIVE_SCATTER_OP = 12,
+    DAT_IB_COLLECTIVE_SCATTERV_OP = 13,
+    DAT_IB_COLLECTIVE_GATHER_OP = 14,
+    DAT_IB_COLLECTIVE_GATHERV_OP = 15,
+    DAT_IB_COLLECTIVE_ALLGATHER_OP = 16,
+    DAT_IB_COLLECTIVE_ALLGATHERV_OP = 17,
+    DAT_IB_COLLECTIVE_ALLTOALL_OP = 18,
+    DAT_IB_COLLECTIVE_ALLTOALLV_OP = 19,
+    DAT_IB_COLLECTIVE_REDUCE_OP = 20,
+    DAT_IB_COLLECTIVE_ALLREDUCE_OP = 21,
+    DAT_IB_COLLECTIVE_REDUCE_SCATTER_OP = 22,
+    DAT_IB_COLLECTIVE_SCAN_OP = 23,
+    DAT_IB_COLLECTIVE_BROADCAST_OP = 24,
+    DAT_IB_COLLECTIVE_BARRIER_OP = 25,
+    DAT_IB_START_COUNTERS_OP = 26,
+    DAT_IB_STOP_COUNTERS_OP = 27,
+    DAT_IB_UD_CM_FREE_OP = 28,
+    DAT_IB_UD_AH_FREE_OP = 29,
+    DAT_IB_OPEN_QUERY_OP = 0x1000,
+    DAT_IB_CLOSE_QUERY_OP = 0x2000
+} DAT_IB_OP;
+
+/* Continues DAT_EVENT_NUMBER. */
+typedef enum dat_ib_event_number {
+    DAT_IB_DTO_EVENT = 0x40000,
+    DAT_IB_UD_CONNECTION_REQUEST_EVENT = 0x40001,
+    DAT_IB_UD_CONNECTION_EVENT_ESTABLISHED = 0x40002,
+    DAT_IB_UD_CONNECTION_REJECT_EVENT = 0x40003,
+    DAT_IB_UD_CONNECTION_ERROR_EVENT = 0x40004,
+    DAT_IB_COLLECTIVE_EVENT = 0x40005
+} DAT_IB_EVENT_NUMBER;
+
+/* What an extension event reports. */
+typedef enum dat_ib_ext_type {
+    DAT_IB_FETCH_AND_ADD,
+    DAT_IB_CMP_AND_SWAP,
+    DAT_IB_RDMA_WRITE_IMMED,
+    DAT_IB_RDMA_WRITE_IMMED_DATA,
+    DAT_IB_RECV_IMMED_DATA,
+    DAT_IB_UD_CONNECT_REQUEST,
+    DAT_IB_UD_REMOTE_AH,
+    DAT_IB_UD_PASSIVE_REMOTE_AH,
+    DAT_IB_UD_SEND,
+    DAT_IB_UD_RECV,
+    DAT_IB_UD_CONNECT_REJECT,
+    DAT_IB_UD_CONNECT_ERROR,
+    DAT_IB_COLLECTIVE_CREATE_STATUS,
+    DAT_IB_COLLECTIVE_CREATE_DATA,
+    DAT_IB_COLLECTIVE_CLOCK_SET_STATUS,
+    DAT_IB_COLLECTIVE_SCATTER_STATUS,
+    DAT_IB_COLLECTIVE_SCATTERV_STATUS,
+    DAT_IB_COLLECTIVE_GATHER_STATUS,
+    DAT_IB_COLLECTIVE_GATHERV_STATUS,
+    DAT_IB_COLLECTIVE_ALLGATHER_STATUS,
+    DAT_IB_COLLECTIVE_ALLGATHERV_STATUS,
+    DAT_IB_COLLECTIVE_ALLTOALL_STATUS,
+    DAT_IB_COLLECTIVE_ALLTOALLV_STATUS,
+    DAT_IB_COLLECTIVE_REDUCE_STATUS,
+    DAT_IB_COLLECTIVE_ALLREDUCE_STATUS,
+    DAT_IB_COLLECTIVE_REDUCE_SCATTER_STATUS,
+    DAT_IB_COLLECTIVE_SCAN_STATUS,
+    DAT_IB_COLLECTIVE_BROADCAST_STATUS,
+    DAT_IB_COLLECTIVE_BARRIER_STATUS
+} DAT_IB_EXT_TYPE;
+
+typedef enum dat_ib_status {
+    DAT_OP_SUCCESS,
+    DAT_IB_OP_ERR,
+    DAT_IB_COLL_COMP_ERR
+} DAT_IB_STATUS;
+
+/* Continues DAT_RETURN_TYPE. */
+typedef enum dat_ib_return {
+    DAT_IB_ERR = 0x10000000,
+    DAT_IB_COLLECTIVE_ERR = 0x10000001
+} DAT_IB_RETURN;
+
+/* Continues DAT_DTOS. */
+typedef enum dat_ib_dtos {
+    DAT_IB_DTO_RDMA_WRITE_IMMED = 8,
+    DAT_IB_DTO_RECV_IMMED = 9,
+    DAT_IB_DTO_FETCH_ADD = 10,
+    DAT_IB_DTO_CMP_SWAP = 11,
+    DAT_IB_DTO_RECV_MSG_IMMED = 12,
+    DAT_IB_DTO_SEND_UD = 13,
+    DAT_IB_DTO_RECV_UD = 14,
+    DAT_IB_DTO_RECV_UD_IMMED = 15,
+    DAT_IB_DTO_COLLECTIVES = 16
+} DAT_IB_DTOS;
+
+/* Continues DAT_HANDLE_TYPE. */
+typedef enum dat_ib_handle_type {
+    DAT_IB_HANDLE_TYPE_EXT = 12,
+    DAT_IB_HANDLE_TYPE_COLLECTIVE = 13
+} DAT_IB_HANDLE_TYPE;
+
+/* Continues DAT_EVD_FLAGS. */
+typedef enum dat_ib_evd_extension_flags {
+    DAT_IB_EVD_EXTENSION_FLAG = 0x200
+} DAT_IB_EVD_EXTENSION_FLAGS;
+
+/* Continues DAT_MEM_PRIV_FLAGS. */
+typedef enum dat_ib_mem_priv_flags {
+    DAT_IB_MEM_PRIV_REMOTE_ATOMIC = 0x40
+} DAT_IB_MEM_PRIV_FLAGS;
+
+/* Continues DAT_SERVICE_TYPE. */
+typedef enum dat_ib_service_type {
+    DAT_IB_SERVICE_TYPE_UD = 1
+} DAT_IB_SERVICE_TYPE;
+
+typedef enum dat_ib_collective_data_type {
+    DAT_IB_COLLECTIVE_TYPE_INT8,
+    DAT_IB_COLLECTIVE_TYPE_UINT8,
+    DAT_IB_COLLECTIVE_TYPE_INT16,
+    DAT_IB_COLLECTIVE_TYPE_UINT16,
+    DAT_IB_COLLECTIVE_TYPE_INT32,
+    DAT_IB_COLLECTIVE_TYPE_UINT32,
+    DAT_IB_COLLECTIVE_TYPE_INT64,
+    DAT_IB_COLLECTIVE_TYPE_UINT64,
+    DAT_IB_COLLECTIVE_TYPE_FLOAT,
+    DAT_IB_COLLECTIVE_TYPE_DOUBLE,
+    DAT_IB_COLLECTIVE_TYPE_LONG_DOUBLE,
+    DAT_IB_COLLECTIVE_TYPE_SHORT_INT,
+    DAT_IB_COLLECTIVE_TYPE_2INT,
+    DAT_IB_COLLECTIVE_TYPE_FLOAT_INT,
+    DAT_IB_COLLECTIVE_TYPE_LONG_INT,
+    DAT_IB_COLLECTIVE_TYPE_DOUBLE_INT
+} DAT_IB_COLLECTIVE_DATA_TYPE;
+
+typedef enum dat_ib_collective_reduce_data_op {
+    DAT_IB_COLLECTIVE_REDUCE_OP_MAX,
+    DAT_IB_COLLECTIVE_REDUCE_OP_MIN,
+    DAT_IB_COLLECTIVE_REDUCE_OP_SUM,
+    DAT_IB_COLLECTIVE_REDUCE_OP_PROD,
+    DAT_IB_COLLECTIVE_REDUCE_OP_LAND,
+    DAT_IB_COLLECTIVE_REDUCE_OP_BAND,
+    DAT_IB_COLLECTIVE_REDUCE_OP_LOR,
+    DAT_IB_COLLECTIVE_REDUCE_OP_BOR,
+    DAT_IB_COLLECTIVE_REDUCE_OP_LXOR,
+    DAT_IB_COLLECTIVE_REDUCE_OP_BXOR,
+    DAT_IB_COLLECTIVE_REDUCE_OP_MAXLOC,
+    DAT_IB_COLLECTIVE_REDUCE_OP_MINLOC
+} DAT_IB_COLLECTIVE_REDUCE_DATA_OP;
+
+/* The destination of a datagram. */
+typedef struct dat_ib_addr_handle {
+    struct ibv_ah *ah;
+    DAT_UINT32 qpn;
+    DAT_SOCK_ADDR6 ia_addr;
+} DAT_IB_ADDR_HANDLE;
+
+typedef struct dat_ib_immed_data {
+    DAT_UINT32 data;
+} DAT_IB_IMMED_DATA;
+
+typedef union dat_ib_event_value {
+    DAT_IB_IMMED_DATA immed;
+} DAT_IB_EVENT_VALUE;
+
+typedef struct dat_ib_collective_event_data {
+    DAT_HANDLE handle;
+    DAT_CONTEXT context;
+} DAT_IB_COLLECTIVE_EVENT_DATA;
+
+typedef union dat_ib_event_detail {
+    DAT_IB_ADDR_HANDLE remote_ah;
+    DAT_IB_COLLECTIVE_EVENT_DATA coll;
+} DAT_IB_EVENT_DETAIL;
+
+/* Lies over event_extension_data in an extension event. */
+typedef struct dat_ib_extension_event_data {
+    DAT_IB_EXT_TYPE type;
+    DAT_IB_STATUS status;
+    DAT_IB_EVENT_VALUE val;
+    __extension__ union {
+        DAT_IB_ADDR_HANDLE remote_ah;
+        DAT_IB_COLLECTIVE_EVENT_DATA coll;
+    };
+    DAT_CONTEXT context;
+} DAT_IB_EXTENSION_EVENT_DATA;
+
+typedef DAT_HANDLE DAT_IB_COLLECTIVE_HANDLE;
+
+typedef unsigned int DAT_IB_COLLECTIVE_RANK;
+
+typedef unsigned int DAT_IB_COLLECTIVE_ID;
+
+typedef void *DAT_IB_COLLECTIVE_MEMBER;
+
+/* How the ranks of a group lie on nodes. */
+typedef struct dat_ib_collective_group {
+    int local_size;
+    int local_rank;
+    int *local_ranks;
+    int external_size;
+    int external_rank;
+    int *external_ranks;
+    int *intranode_table;
+    int *internode_table;
+    int is_comm_world;
+} DAT_IB_COLLECTIVE_GROUP;
+
+#define DAT_IB_EXTENSION_VERSION 209
+#define DAT_QUERY_COUNTERS_OP DAT_IB_QUERY_COUNTERS_OP
+#define DAT_PRINT_COUNTERS_OP DAT_IB_PRINT_COUNTERS_OP
+
+#endif
