@@ -1,1 +1,3 @@
 //! The core of the uDAPL provider.
+
+pub mod conf;

@@ -1,0 +1,85 @@
+//! Finds and reads the dat.conf files.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::{Conf, Origin, Problem};
+
+const SYSTEM_FILES: [&str; 2] = ["/etc/dat.conf", "/etc/rdma/dat.conf"];
+
+/// Room for ten thousand entries.
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+pub(super) fn read_all(conf: &mut Conf) {
+    if let Some(path) = variable("DAT_OVERRIDE") {
+        return read(conf, path.as_ref(), "DAT_OVERRIDE names a file that cannot be read");
+    }
+    let mut seen = Vec::new();
+    for path in SYSTEM_FILES.map(PathBuf::from).into_iter().chain(installation_file()) {
+        let Ok(metadata) = path.metadata() else { continue };
+        let identity = (metadata.dev(), metadata.ino());
+        if !seen.contains(&identity) {
+            seen.push(identity);
+            read(conf, &path, "it cannot be read");
+        }
+    }
+}
+
+fn read(conf: &mut Conf, path: &Path, complaint: &str) {
+    match contents(path) {
+        Ok(bytes) => conf.add(path, &bytes),
+        Err(error) => conf.problems.push(Problem {
+            origin: Origin::WholeFile(path.into()),
+            cause: format!("{complaint}: {error}"),
+        }),
+    }
+}
+
+fn contents(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
+    }
+    Ok(bytes)
+}
+
+/// `PREFIX/etc/dat.conf`, where this code is running from `PREFIX/lib` or `PREFIX/bin`.
+fn installation_file() -> Option<PathBuf> {
+    let code = own_file()?;
+    let directory = code.parent()?;
+    if !["lib", "lib64", "bin"].map(OsStr::new).contains(&directory.file_name()?) {
+        return None;
+    }
+    let path = directory.parent()?.join("etc/dat.conf");
+    // The file chooses code to load, so a privileged program trusts it only as far as this code.
+    let trusted = !is_privileged() || path.metadata().ok()?.uid() == code.metadata().ok()?.uid();
+    trusted.then_some(path)
+}
+
+/// The library or program that holds this code. The loader's name for it may be relative to a
+/// directory that the program has since left; the kernel's is not.
+fn own_file() -> Option<PathBuf> {
+    let address = own_file as fn() -> _ as usize;
+    let maps = fs::read("/proc/self/maps").ok()?;
+    maps.split(|&byte| byte == b'\n').find_map(|line| {
+        let range = line.split(|&byte| byte == b' ').next()?;
+        let (start, end) = str::from_utf8(range).ok()?.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        let path = &line[line.iter().position(|&byte| byte == b'/')?..];
+        range.contains(&address).then(|| OsStr::from_bytes(path).into())
+    })
+}
+
+fn is_privileged() -> bool {
+    // SAFETY: getauxval has no preconditions.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
+
+pub(super) fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty() && !is_privileged())
+}

@@ -1,0 +1,173 @@
+//! The grammar of dat.conf.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Conf, Entry, NAME_LIMIT, Origin, Problem, Version, text};
+
+/// An entry has eight fields, so one that runs over more lines than this is a mistake.
+const MAX_CONTINUATIONS: usize = 16;
+
+const DOUBLE_QUOTES: &[char] = &['"', '“', '”', '„'];
+const SINGLE_QUOTES: &[char] = &['\'', '‘', '’'];
+
+struct Field {
+    text: String,
+    quoted: bool,
+}
+
+/// Why some lines gave no entry.
+enum Refusal {
+    Blank,
+    Ignored(&'static str),
+    Bad(String),
+}
+
+/// Adds the entries of one file. Never fails: each bad line becomes a [`Problem`].
+pub(super) fn parse(conf: &mut Conf, file: &Path, bytes: &[u8]) {
+    let file: Arc<Path> = file.into();
+    let lines = text::lines(bytes);
+    let mut next = 0;
+    let mut reported_up_to = 0;
+    while next < lines.len() {
+        let origin = Origin::File { path: file.clone(), line: next + 1 };
+        let (fields, mut used) = split(&lines[next..]);
+        match fields.and_then(|fields| entry(fields, &origin)) {
+            Ok(entry) => conf.entries.push(entry),
+            Err(Refusal::Blank) => {}
+            Err(Refusal::Ignored(cause)) => conf.ignored.push(Problem { origin, cause: cause.into() }),
+            Err(Refusal::Bad(cause)) => {
+                if next >= reported_up_to {
+                    conf.problems.push(Problem { origin, cause });
+                    reported_up_to = next + used;
+                }
+                // A stray backslash must not cost the entry below it.
+                used = 1;
+            }
+        }
+        next += used;
+    }
+}
+
+/// Splits the first line, with those that continue it. Also tells how many lines that took.
+fn split(lines: &[String]) -> (Result<Vec<Field>, Refusal>, usize) {
+    let mut fields: Vec<Field> = Vec::new();
+    let mut closers: Option<&[char]> = None;
+    let mut used = 0;
+    for line in lines.iter().take(1 + MAX_CONTINUATIONS) {
+        used += 1;
+        let mut characters = line.trim_end().chars().peekable();
+        let mut in_bare_field = false;
+        let mut continued = false;
+        while let Some(character) = characters.next() {
+            if character == '\\' && characters.peek().is_none() {
+                continued = true;
+                break;
+            }
+            match (closers, fields.last_mut()) {
+                (Some(quotes), _) if quotes.contains(&character) => closers = None,
+                (Some(_), Some(field)) if character == '\\' => field.text.extend(characters.next()),
+                (Some(_), Some(field)) => field.text.push(character),
+                _ if character == ' ' => in_bare_field = false,
+                (_, Some(field)) if in_bare_field => field.text.push(character),
+                _ if character == '#' => break,
+                _ => {
+                    closers = [DOUBLE_QUOTES, SINGLE_QUOTES].into_iter().find(|q| q.contains(&character));
+                    in_bare_field = closers.is_none();
+                    let text = if in_bare_field { character.into() } else { String::new() };
+                    fields.push(Field { text, quoted: !in_bare_field });
+                }
+            }
+        }
+        // After all eight fields, a backslash has nothing to continue.
+        if !continued || (fields.len() >= 8 && closers.is_none()) {
+            break;
+        }
+    }
+    match closers {
+        Some(_) => (Err(Refusal::Bad("a quotation mark is not closed".into())), used),
+        None => (Ok(fields), used),
+    }
+}
+
+fn entry(fields: Vec<Field>, origin: &Origin) -> Result<Entry, Refusal> {
+    let bad = |cause: String| Err(Refusal::Bad(cause));
+    if fields.iter().any(|field| field.text.contains(char::is_control)) {
+        return bad("it holds a control character".into());
+    }
+    let (name, api, threads, default, library, provider, ia_params) = match &fields[..] {
+        [] => return Err(Refusal::Blank),
+        [.., first, second] if fields.len() == 8 && is_unquoted_pair(first, second) => {
+            return bad(format!("ia_params needs quotes: \"{} {}\"", short(first), short(second)));
+        }
+        [a, b, c, d, e, f, g] | [a, b, c, d, e, f, g, _] => (a, b, c, d, e, f, g),
+        _ => {
+            return bad(format!(
+                "it has {} fields, and an entry has 8: name u2.0 nonthreadsafe default library \
+                 provider.2.0 \"ia_params\" \"\"",
+                fields.len()
+            ));
+        }
+    };
+    if !(1..=NAME_LIMIT).contains(&name.text.len()) {
+        return bad(format!("the name must have 1 to {NAME_LIMIT} bytes"));
+    }
+    let level_and_version = api.text.split_at_checked(1);
+    let Some((level @ ("u" | "U" | "k" | "K"), Some(version))) =
+        level_and_version.map(|(level, numbers)| (level, parse_version(numbers)))
+    else {
+        return bad(format!("the API version is `{}`, not one like u1.2 or u2.0", short(api)));
+    };
+    let thread_safe = keyword(threads, "threadsafe")?;
+    let is_default = keyword(default, "default")?;
+    if library.text.is_empty() {
+        return bad("the library is empty".into());
+    }
+    if provider.text.rsplitn(3, '.').take(2).filter_map(parse_number).count() != 2 {
+        return bad(format!("the provider version is `{}`, not one like dapl.2.0", short(provider)));
+    }
+    if level.eq_ignore_ascii_case("k") {
+        return Err(Refusal::Ignored("it is for the kernel's API"));
+    }
+    if !is_default {
+        return Err(Refusal::Ignored("it is marked nondefault"));
+    }
+    Ok(Entry {
+        name: name.text.clone(),
+        version,
+        thread_safe,
+        library: library.text.clone(),
+        ia_params: ia_params.text.clone(),
+        origin: origin.clone(),
+    })
+}
+
+/// Read as two fields, a bare `tcp lo` would listen everywhere and `mlx5_0 2` would lose its port.
+fn is_unquoted_pair(first: &Field, second: &Field) -> bool {
+    let takes_interface = ["tcp", "auto"].iter().any(|word| first.text.eq_ignore_ascii_case(word));
+    !first.quoted && !second.quoted && (takes_interface || parse_number(&second.text).is_some())
+}
+
+/// True for `word` and false for `nonword`. Other registries ignore what follows the word.
+fn keyword(field: &Field, word: &str) -> Result<bool, Refusal> {
+    let text = field.text.to_ascii_lowercase();
+    let negated = text.strip_prefix("non");
+    if negated.unwrap_or(&text).starts_with(word) {
+        return Ok(negated.is_none());
+    }
+    Err(Refusal::Bad(format!("`{}` is neither {word} nor non{word}", short(field))))
+}
+
+fn parse_version(text: &str) -> Option<Version> {
+    let (major, minor) = text.split_once('.')?;
+    Some(Version { major: parse_number(major)?, minor: parse_number(minor)? })
+}
+
+fn parse_number(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|_| !text.starts_with('+'))
+}
+
+/// Enough of a field to recognise it in a message.
+fn short(field: &Field) -> String {
+    field.text.chars().take(40).flat_map(char::escape_debug).collect()
+}
