@@ -13,12 +13,17 @@ struct Name(String, String, bool);
 /// The names for a listing: the three transports, then the usual name of each port and netdev.
 pub(super) fn listed(devices: &Path, version: Version) -> Vec<Entry> {
     let names = transports().chain(customary(devices));
-    names.filter(|name| name.2).map(|name| name.entry(version)).collect()
+    names
+        .filter(|name| name.2)
+        .map(|name| name.entry(version))
+        .collect()
 }
 
 pub(super) fn find(devices: &Path, wanted: &str, version: Version) -> Option<Entry> {
     let mut names = transports().chain(std::iter::once(devices).flat_map(customary));
-    names.find(|name| name.0 == wanted).map(|name| name.entry(version))
+    names
+        .find(|name| name.0 == wanted)
+        .map(|name| name.entry(version))
 }
 
 impl Name {
@@ -28,7 +33,9 @@ impl Name {
 }
 
 fn transports() -> impl Iterator<Item = Name> {
-    ["auto", "shm", "tcp"].into_iter().map(|name| Name(name.into(), name.into(), true))
+    ["auto", "shm", "tcp"]
+        .into_iter()
+        .map(|name| Name(name.into(), name.into(), true))
 }
 
 /// The names that the dat.conf of OFED and of the distributions gives to the devices that exist.
@@ -39,7 +46,11 @@ fn customary(devices: &Path) -> Vec<Name> {
         let directory = devices.join(&device);
         for port in children(&directory.join("ports")) {
             let params = format!("{device} {port}");
-            names.push(Name(format!("ofa-v2-{device}-{port}"), params.clone(), true));
+            names.push(Name(
+                format!("ofa-v2-{device}-{port}"),
+                params.clone(),
+                true,
+            ));
             let spellings = [
                 format!("ofa-v2-{device}-{port}s"),
                 format!("ofa-v2-{device}-{port}u"),
@@ -48,7 +59,8 @@ fn customary(devices: &Path) -> Vec<Name> {
                 format!("OpenIB-{device}-{port}"),
             ];
             names.extend(spellings.map(|name| Name(name, params.clone(), false)));
-            let roce = fs::read_to_string(directory.join(format!("ports/{port}/gid_attrs/ndevs/0")));
+            let roce =
+                fs::read_to_string(directory.join(format!("ports/{port}/gid_attrs/ndevs/0")));
             netdevs.extend(roce.map(|netdev| netdev.trim().to_owned()));
         }
         netdevs.extend(children(&directory.join("device/net")));
@@ -73,7 +85,9 @@ fn customary(devices: &Path) -> Vec<Name> {
 
 fn children(directory: &Path) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    let mut names: Vec<_> = entries
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect();
     names.sort();
     names
 }

@@ -16,11 +16,21 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 
 pub(super) fn read_all(conf: &mut Conf) {
     if let Some(path) = variable("DAT_OVERRIDE") {
-        return read(conf, path.as_ref(), "DAT_OVERRIDE names a file that cannot be read");
+        return read(
+            conf,
+            path.as_ref(),
+            "DAT_OVERRIDE names a file that cannot be read",
+        );
     }
     let mut seen = Vec::new();
-    for path in SYSTEM_FILES.map(PathBuf::from).into_iter().chain(installation_file()) {
-        let Ok(metadata) = path.metadata() else { continue };
+    for path in SYSTEM_FILES
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(installation_file())
+    {
+        let Ok(metadata) = path.metadata() else {
+            continue;
+        };
         let identity = (metadata.dev(), metadata.ino());
         if !seen.contains(&identity) {
             seen.push(identity);
@@ -41,9 +51,14 @@ fn read(conf: &mut Conf, path: &Path, complaint: &str) {
 
 fn contents(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    File::open(path)?
+        .take(MAX_FILE_BYTES + 1)
+        .read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
+        return Err(io::Error::other(format!(
+            "it is larger than {} MiB",
+            MAX_FILE_BYTES >> 20
+        )));
     }
     Ok(bytes)
 }
@@ -52,7 +67,10 @@ fn contents(path: &Path) -> io::Result<Vec<u8>> {
 fn installation_file() -> Option<PathBuf> {
     let code = own_file()?;
     let directory = code.parent()?;
-    if !["lib", "lib64", "bin"].map(OsStr::new).contains(&directory.file_name()?) {
+    if !["lib", "lib64", "bin"]
+        .map(OsStr::new)
+        .contains(&directory.file_name()?)
+    {
         return None;
     }
     let path = directory.parent()?.join("etc/dat.conf");
@@ -71,7 +89,9 @@ fn own_file() -> Option<PathBuf> {
         let (start, end) = str::from_utf8(range).ok()?.split_once('-')?;
         let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
         let path = &line[line.iter().position(|&byte| byte == b'/')?..];
-        range.contains(&address).then(|| OsStr::from_bytes(path).into())
+        range
+            .contains(&address)
+            .then(|| OsStr::from_bytes(path).into())
     })
 }
 

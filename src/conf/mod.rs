@@ -18,7 +18,12 @@ pub const NAME_LIMIT: usize = 255;
 
 /// The providers of the C implementation, up to `.so`.
 const REFERENCE_LIBRARIES: &[&str] = &[
-    "libdaplcma", "libdaplscm", "libdaplofa", "libdaploscm", "libdaploucm", "libdaplomcm",
+    "libdaplcma",
+    "libdaplscm",
+    "libdaplofa",
+    "libdaploscm",
+    "libdaploucm",
+    "libdaplomcm",
 ];
 
 /// A version of the DAT API.
@@ -46,7 +51,10 @@ impl fmt::Display for Version {
 /// Where an entry or a problem comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
-    File { path: Arc<Path>, line: usize },
+    File {
+        path: Arc<Path>,
+        line: usize,
+    },
     WholeFile(PathBuf),
     BuiltIn,
     /// `DAPL_TRANSPORT`.
@@ -86,8 +94,20 @@ pub struct Entry {
 
 impl Entry {
     fn ours(name: String, ia_params: String, version: Version, origin: Origin) -> Self {
-        let library = if version.major == 1 { "libdapl.so" } else { "libdapl2.so" }.into();
-        Self { name, version, thread_safe: false, library, ia_params, origin }
+        let library = if version.major == 1 {
+            "libdapl.so"
+        } else {
+            "libdapl2.so"
+        }
+        .into();
+        Self {
+            name,
+            version,
+            thread_safe: false,
+            library,
+            ia_params,
+            origin,
+        }
     }
 
     pub fn vendor(&self) -> Vendor {
@@ -106,9 +126,15 @@ impl Entry {
             let usable = version.is_served() || self.vendor() != Vendor::Ours;
             return usable.then(|| self.clone());
         }
-        let we_serve = self.vendor() != Vendor::Other && self.version.is_served() && version.is_served();
+        let we_serve =
+            self.vendor() != Vendor::Other && self.version.is_served() && version.is_served();
         we_serve.then(|| {
-            Self::ours(self.name.clone(), self.ia_params.clone(), version, self.origin.clone())
+            Self::ours(
+                self.name.clone(),
+                self.ia_params.clone(),
+                version,
+                self.origin.clone(),
+            )
         })
     }
 }
@@ -143,7 +169,10 @@ pub struct Conf {
 impl Conf {
     /// Reads `DAT_OVERRIDE`, or else the system's files and the installation's own. Logs nothing.
     pub fn load() -> Self {
-        let mut conf = Self { forced_transport: forced_transport(), ..Self::default() };
+        let mut conf = Self {
+            forced_transport: forced_transport(),
+            ..Self::default()
+        };
         files::read_all(&mut conf);
         conf
     }
@@ -161,25 +190,50 @@ impl Conf {
         }
         let mut seen = FxHashSet::default();
         let entries = self.entries.iter();
-        entries.filter(|e| seen.insert((&e.name, e.version, e.thread_safe))).cloned().collect()
+        entries
+            .filter(|e| seen.insert((&e.name, e.version, e.thread_safe)))
+            .cloned()
+            .collect()
     }
 
     /// The entries that may open `name`, best first. A later one stands in for a library that does
     /// not load.
     pub fn candidates(&self, name: &str, version: Version, thread_safe: bool) -> Vec<Entry> {
-        if let Some(ia_params) = self.forced_transport.as_ref().filter(|_| version.is_served()) {
-            return vec![Entry::ours(name.into(), ia_params.clone(), version, Origin::Environment)];
+        if let Some(ia_params) = self
+            .forced_transport
+            .as_ref()
+            .filter(|_| version.is_served())
+        {
+            return vec![Entry::ours(
+                name.into(),
+                ia_params.clone(),
+                version,
+                Origin::Environment,
+            )];
         }
-        let mut named: Vec<_> = self.entries.iter().filter(|entry| entry.name == name).collect();
+        let mut named: Vec<_> = self
+            .entries
+            .iter()
+            .filter(|entry| entry.name == name)
+            .collect();
         if named.is_empty() && version.is_served() {
-            return Vec::from_iter(builtin::find(builtin::SYSFS_DEVICES.as_ref(), name, version));
+            return Vec::from_iter(builtin::find(
+                builtin::SYSFS_DEVICES.as_ref(),
+                name,
+                version,
+            ));
         }
         named.sort_by_key(|entry| (self.precedence(entry), entry.version != version));
-        named.into_iter().filter_map(|entry| entry.offered_to(version, thread_safe)).collect()
+        named
+            .into_iter()
+            .filter_map(|entry| entry.offered_to(version, thread_safe))
+            .collect()
     }
 
     fn precedence(&self, entry: &Entry) -> Option<usize> {
-        let Origin::File { path, .. } = &entry.origin else { return None };
+        let Origin::File { path, .. } = &entry.origin else {
+            return None;
+        };
         self.files.iter().position(|file| **file == **path)
     }
 }

@@ -30,12 +30,18 @@ pub(super) fn parse(conf: &mut Conf, file: &Path, bytes: &[u8]) {
     let mut next = 0;
     let mut reported_up_to = 0;
     while next < lines.len() {
-        let origin = Origin::File { path: file.clone(), line: next + 1 };
+        let origin = Origin::File {
+            path: file.clone(),
+            line: next + 1,
+        };
         let (fields, mut used) = split(&lines[next..]);
         match fields.and_then(|fields| entry(fields, &origin)) {
             Ok(entry) => conf.entries.push(entry),
             Err(Refusal::Blank) => {}
-            Err(Refusal::Ignored(cause)) => conf.ignored.push(Problem { origin, cause: cause.into() }),
+            Err(Refusal::Ignored(cause)) => conf.ignored.push(Problem {
+                origin,
+                cause: cause.into(),
+            }),
             Err(Refusal::Bad(cause)) => {
                 if next >= reported_up_to {
                     conf.problems.push(Problem { origin, cause });
@@ -72,10 +78,19 @@ fn split(lines: &[String]) -> (Result<Vec<Field>, Refusal>, usize) {
                 (_, Some(field)) if in_bare_field => field.text.push(character),
                 _ if character == '#' => break,
                 _ => {
-                    closers = [DOUBLE_QUOTES, SINGLE_QUOTES].into_iter().find(|q| q.contains(&character));
+                    closers = [DOUBLE_QUOTES, SINGLE_QUOTES]
+                        .into_iter()
+                        .find(|q| q.contains(&character));
                     in_bare_field = closers.is_none();
-                    let text = if in_bare_field { character.into() } else { String::new() };
-                    fields.push(Field { text, quoted: !in_bare_field });
+                    let text = if in_bare_field {
+                        character.into()
+                    } else {
+                        String::new()
+                    };
+                    fields.push(Field {
+                        text,
+                        quoted: !in_bare_field,
+                    });
                 }
             }
         }
@@ -85,20 +100,30 @@ fn split(lines: &[String]) -> (Result<Vec<Field>, Refusal>, usize) {
         }
     }
     match closers {
-        Some(_) => (Err(Refusal::Bad("a quotation mark is not closed".into())), used),
+        Some(_) => (
+            Err(Refusal::Bad("a quotation mark is not closed".into())),
+            used,
+        ),
         None => (Ok(fields), used),
     }
 }
 
 fn entry(fields: Vec<Field>, origin: &Origin) -> Result<Entry, Refusal> {
     let bad = |cause: String| Err(Refusal::Bad(cause));
-    if fields.iter().any(|field| field.text.contains(char::is_control)) {
+    if fields
+        .iter()
+        .any(|field| field.text.contains(char::is_control))
+    {
         return bad("it holds a control character".into());
     }
     let (name, api, threads, default, library, provider, ia_params) = match &fields[..] {
         [] => return Err(Refusal::Blank),
         [.., first, second] if fields.len() == 8 && is_unquoted_pair(first, second) => {
-            return bad(format!("ia_params needs quotes: \"{} {}\"", short(first), short(second)));
+            return bad(format!(
+                "ia_params needs quotes: \"{} {}\"",
+                short(first),
+                short(second)
+            ));
         }
         [a, b, c, d, e, f, g] | [a, b, c, d, e, f, g, _] => (a, b, c, d, e, f, g),
         _ => {
@@ -116,15 +141,28 @@ fn entry(fields: Vec<Field>, origin: &Origin) -> Result<Entry, Refusal> {
     let Some((level @ ("u" | "U" | "k" | "K"), Some(version))) =
         level_and_version.map(|(level, numbers)| (level, parse_version(numbers)))
     else {
-        return bad(format!("the API version is `{}`, not one like u1.2 or u2.0", short(api)));
+        return bad(format!(
+            "the API version is `{}`, not one like u1.2 or u2.0",
+            short(api)
+        ));
     };
     let thread_safe = keyword(threads, "threadsafe")?;
     let is_default = keyword(default, "default")?;
     if library.text.is_empty() {
         return bad("the library is empty".into());
     }
-    if provider.text.rsplitn(3, '.').take(2).filter_map(parse_number).count() != 2 {
-        return bad(format!("the provider version is `{}`, not one like dapl.2.0", short(provider)));
+    if provider
+        .text
+        .rsplitn(3, '.')
+        .take(2)
+        .filter_map(parse_number)
+        .count()
+        != 2
+    {
+        return bad(format!(
+            "the provider version is `{}`, not one like dapl.2.0",
+            short(provider)
+        ));
     }
     if level.eq_ignore_ascii_case("k") {
         return Err(Refusal::Ignored("it is for the kernel's API"));
@@ -144,7 +182,9 @@ fn entry(fields: Vec<Field>, origin: &Origin) -> Result<Entry, Refusal> {
 
 /// Read as two fields, a bare `tcp lo` would listen everywhere and `mlx5_0 2` would lose its port.
 fn is_unquoted_pair(first: &Field, second: &Field) -> bool {
-    let takes_interface = ["tcp", "auto"].iter().any(|word| first.text.eq_ignore_ascii_case(word));
+    let takes_interface = ["tcp", "auto"]
+        .iter()
+        .any(|word| first.text.eq_ignore_ascii_case(word));
     !first.quoted && !second.quoted && (takes_interface || parse_number(&second.text).is_some())
 }
 
@@ -155,12 +195,18 @@ fn keyword(field: &Field, word: &str) -> Result<bool, Refusal> {
     if negated.unwrap_or(&text).starts_with(word) {
         return Ok(negated.is_none());
     }
-    Err(Refusal::Bad(format!("`{}` is neither {word} nor non{word}", short(field))))
+    Err(Refusal::Bad(format!(
+        "`{}` is neither {word} nor non{word}",
+        short(field)
+    )))
 }
 
 fn parse_version(text: &str) -> Option<Version> {
     let (major, minor) = text.split_once('.')?;
-    Some(Version { major: parse_number(major)?, minor: parse_number(minor)? })
+    Some(Version {
+        major: parse_number(major)?,
+        minor: parse_number(minor)?,
+    })
 }
 
 fn parse_number(text: &str) -> Option<u32> {
@@ -169,5 +215,10 @@ fn parse_number(text: &str) -> Option<u32> {
 
 /// Enough of a field to recognise it in a message.
 fn short(field: &Field) -> String {
-    field.text.chars().take(40).flat_map(char::escape_debug).collect()
+    field
+        .text
+        .chars()
+        .take(40)
+        .flat_map(char::escape_debug)
+        .collect()
 }

@@ -37,7 +37,10 @@ fn windows_1252(text: &str) -> Vec<u8> {
 
 #[test]
 fn every_way_of_saving_a_file_gives_the_same_adapters() {
-    let expected = ["one|2.0|libdapl2.so|tcp lo", "two|1.2|/opt/libvendor.so.1|mlx5_0 2"];
+    let expected = [
+        "one|2.0|libdapl2.so|tcp lo",
+        "two|1.2|/opt/libvendor.so.1|mlx5_0 2",
+    ];
     let curly = CLEAN.replace(" \"", " “").replace('"', "”");
     let texts = [
         CLEAN.to_owned(),
@@ -46,7 +49,9 @@ fn every_way_of_saving_a_file_gives_the_same_adapters() {
         CLEAN.replace('\n', "\n\u{FEFF}"),
         CLEAN.replace(' ', "\t"),
         CLEAN.replace(' ', "\u{A0}"),
-        CLEAN.replace("nonthreadsafe default", "NonThreadSafe DEFAULT").replace(" u2", " U2"),
+        CLEAN
+            .replace("nonthreadsafe default", "NonThreadSafe DEFAULT")
+            .replace(" u2", " U2"),
         CLEAN.replace("nonthreadsafe", "threadsafe"),
         CLEAN.replace('"', "'"),
         CLEAN.replace("default ", "default \\\n\t"),
@@ -67,7 +72,10 @@ fn every_way_of_saving_a_file_gives_the_same_adapters() {
         forms.push(utf16(&format!("{mark}{curly}"), u16::to_le_bytes));
         forms.push(utf16(&format!("{mark}{curly}"), u16::to_be_bytes));
     }
-    forms.push(windows_1252(&format!("# Müller\n{}", curly.replace(' ', "\u{A0}"))));
+    forms.push(windows_1252(&format!(
+        "# Müller\n{}",
+        curly.replace(' ', "\u{A0}")
+    )));
     for form in forms {
         let conf = parsed(&form);
         assert_eq!(conf.problems, [], "{}", form.escape_ascii());
@@ -84,28 +92,49 @@ fn a_bad_line_is_reported_with_its_cause() {
         (good.replace(" \"shm\" \"\"", ""), "6 fields"),
         (good.replace("u2.0", "2.0"), "API version is `2.0`"),
         (good.replace("u2.0", "u2,0"), "API version"),
-        (good.replace("nonthreadsafe", "safe"), "`safe` is neither threadsafe"),
+        (
+            good.replace("nonthreadsafe", "safe"),
+            "`safe` is neither threadsafe",
+        ),
         (good.replace("default", "yes"), "`yes` is neither default"),
         (good.replace("libx.so", "\"\""), "library is empty"),
         (good.replace("x.2.0", "x"), "provider version"),
         (good.replace("\"shm\"", "\"shm"), "not closed"),
-        (good.replace("\"shm\" \"\"", "tcp lo"), "needs quotes: \"tcp lo\""),
+        (
+            good.replace("\"shm\" \"\"", "tcp lo"),
+            "needs quotes: \"tcp lo\"",
+        ),
         (good.replace("\"shm\" \"\"", "mlx5_0 2"), "needs quotes"),
         (good.replace("shm", "s\x1Bm"), "control character"),
-        (format!("{}{good}", "x".repeat(NAME_LIMIT)), "1 to 255 bytes"),
+        (
+            format!("{}{good}", "x".repeat(NAME_LIMIT)),
+            "1 to 255 bytes",
+        ),
     ] {
         let conf = parsed(format!("# first\n{line}\n{CLEAN}"));
-        let [problem] = &conf.problems[..] else { panic!("{line}: {:?}", conf.problems) };
+        let [problem] = &conf.problems[..] else {
+            panic!("{line}: {:?}", conf.problems)
+        };
         let report = problem.to_string();
-        assert!(report.starts_with("f:2: ") && report.contains(cause), "{line}: {report}");
+        assert!(
+            report.starts_with("f:2: ") && report.contains(cause),
+            "{line}: {report}"
+        );
         assert_eq!(adapters(&conf), adapters(&parsed(CLEAN)), "{line}");
     }
 }
 
 #[test]
 fn kernel_and_nondefault_entries_are_no_adapters_and_no_problems() {
-    let conf = parsed(CLEAN.replacen("u2.0", "k2.0", 1).replace("default /", "nondefault /"));
-    assert_eq!((conf.entries.len(), conf.problems.len(), conf.ignored.len()), (0, 0, 2));
+    let conf = parsed(
+        CLEAN
+            .replacen("u2.0", "k2.0", 1)
+            .replace("default /", "nondefault /"),
+    );
+    assert_eq!(
+        (conf.entries.len(), conf.problems.len(), conf.ignored.len()),
+        (0, 0, 2)
+    );
 }
 
 #[test]
@@ -118,15 +147,26 @@ fn a_name_finds_the_entries_that_can_serve_the_program() {
          other u2.0 threadsafe default libother.so v.2.0 safe\n\
          tcp u2.0 nonthreadsafe default libother.so v.2.0 theirs\n",
     );
-    conf.add(Path::new("later"), b"ofa u1.2 nonthreadsafe default libdapl.so v.1.2 later");
+    conf.add(
+        Path::new("later"),
+        b"ofa u1.2 nonthreadsafe default libdapl.so v.1.2 later",
+    );
     let found = |conf: &Conf, name, version, thread_safe| {
         let entries = conf.candidates(name, version, thread_safe);
-        Vec::from_iter(entries.iter().map(|e| format!("{:?} {}", e.vendor(), e.ia_params))).join(", ")
+        Vec::from_iter(
+            entries
+                .iter()
+                .map(|e| format!("{:?} {}", e.vendor(), e.ia_params)),
+        )
+        .join(", ")
     };
     let (old, new) = (Version::DAT_1_2, Version::DAT_2_0);
     assert_eq!(found(&conf, "ours", new, false), "Ours new, Ours old");
     assert_eq!(found(&conf, "ours", old, true), "Ours old, Ours new");
-    assert_eq!(found(&conf, "ours", Version { major: 2, minor: 1 }, false), "");
+    assert_eq!(
+        found(&conf, "ours", Version { major: 2, minor: 1 }, false),
+        ""
+    );
     assert_eq!(found(&conf, "ofa", new, false), "Reference ofa, Ours later");
     assert_eq!(found(&conf, "ofa", old, false), "Ours ofa, Ours later");
     assert_eq!(found(&conf, "other", new, false), "Other plain, Other safe");
@@ -144,13 +184,23 @@ fn a_name_finds_the_entries_that_can_serve_the_program() {
 #[test]
 fn devices_that_exist_have_their_customary_names() {
     let root = std::env::temp_dir().join(format!("udapl-sysfs-{}", std::process::id()));
-    for directory in ["mlx5_0/ports/1", "mlx5_0/device/net/ib0", "rxe0/ports/1/gid_attrs/ndevs"] {
+    for directory in [
+        "mlx5_0/ports/1",
+        "mlx5_0/device/net/ib0",
+        "rxe0/ports/1/gid_attrs/ndevs",
+    ] {
         fs::create_dir_all(root.join(directory)).unwrap();
     }
     fs::write(root.join("rxe0/ports/1/gid_attrs/ndevs/0"), "eth2\n").unwrap();
     let listed = builtin::listed(&root, Version::DAT_2_0);
-    let params = ["ofa-v2-mlx5_0-1u", "OpenIB-cma", "ofa-v2-cma-roe-eth2", "ofa-v2-mlx5_0-2", "ofa-v2-ib1"]
-        .map(|name| builtin::find(&root, name, Version::DAT_2_0).map(|entry| entry.ia_params));
+    let params = [
+        "ofa-v2-mlx5_0-1u",
+        "OpenIB-cma",
+        "ofa-v2-cma-roe-eth2",
+        "ofa-v2-mlx5_0-2",
+        "ofa-v2-ib1",
+    ]
+    .map(|name| builtin::find(&root, name, Version::DAT_2_0).map(|entry| entry.ia_params));
     fs::remove_dir_all(&root).unwrap();
     assert_eq!(
         Vec::from_iter(listed.into_iter().map(|entry| entry.name)).join(" "),
@@ -167,7 +217,10 @@ fn the_shipped_file_is_clean() {
     let conf = parsed(include_bytes!("../../dat.conf"));
     assert_eq!(conf.problems, []);
     for name in ["IB1", "OpenIB1_2"] {
-        assert_eq!(conf.candidates(name, Version::DAT_1_2, false)[0].ia_params, "auto");
+        assert_eq!(
+            conf.candidates(name, Version::DAT_1_2, false)[0].ia_params,
+            "auto"
+        );
     }
 }
 

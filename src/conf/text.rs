@@ -5,9 +5,16 @@ pub(super) fn lines(bytes: &[u8]) -> Vec<String> {
     let mut rest = converted.as_ref().map_or(bytes, String::as_bytes);
     let mut lines = Vec::new();
     while !rest.is_empty() {
-        let end = rest.iter().position(|byte| b"\r\n".contains(byte)).unwrap_or(rest.len());
+        let end = rest
+            .iter()
+            .position(|byte| b"\r\n".contains(byte))
+            .unwrap_or(rest.len());
         lines.push(decode_line(&rest[..end]));
-        let ending = if rest[end..].starts_with(b"\r\n") { 2 } else { 1 };
+        let ending = if rest[end..].starts_with(b"\r\n") {
+            2
+        } else {
+            1
+        };
         rest = rest.get(end + ending..).unwrap_or_default();
     }
     lines
@@ -27,7 +34,11 @@ fn from_utf16(bytes: &[u8]) -> Option<String> {
         _ => return None,
     };
     let characters = char::decode_utf16(pairs.iter().copied().map(unit));
-    Some(characters.map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER)).collect())
+    Some(
+        characters
+            .map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER))
+            .collect(),
+    )
 }
 
 /// Whatever is not UTF-8 is Latin-1, with the curly quotes of Windows-1252.

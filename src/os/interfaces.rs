@@ -1,0 +1,76 @@
+//! The addresses of this host's network interfaces.
+
+use std::ffi::CStr;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InterfaceAddress {
+    pub interface: String,
+    /// With port 0, and the scope of a link-local IPv6 address.
+    pub address: SocketAddr,
+    pub is_up: bool,
+}
+
+/// Every IPv4 and IPv6 address in this network namespace, in the kernel's order.
+pub fn addresses() -> io::Result<Vec<InterfaceAddress>> {
+    let mut list = std::ptr::null_mut();
+    // SAFETY: `list` is a valid place for the result.
+    if unsafe { libc::getifaddrs(&mut list) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let mut found = Vec::new();
+    let mut next = list;
+    // SAFETY: until it is freed, the list is a chain of valid entries, each with a name and with an
+    // address that is null or as long as its family needs.
+    unsafe {
+        while let Some(entry) = next.as_ref() {
+            if let Some(mut address) = read_socket_address(entry.ifa_addr) {
+                address.set_port(0);
+                found.push(InterfaceAddress {
+                    interface: CStr::from_ptr(entry.ifa_name)
+                        .to_string_lossy()
+                        .into_owned(),
+                    address,
+                    is_up: entry.ifa_flags & libc::IFF_UP as u32 != 0,
+                });
+            }
+            next = entry.ifa_next;
+        }
+        libc::freeifaddrs(list);
+    }
+    Ok(found)
+}
+
+/// Whether `address` belongs to this network namespace.
+pub fn is_this_host(address: IpAddr) -> bool {
+    let address = address.to_canonical();
+    address.is_loopback()
+        || address.is_unspecified()
+        || addresses().is_ok_and(|all| all.iter().any(|ours| ours.address.ip() == address))
+}
+
+/// Reads only as much as the family needs. `None` for null, or a family other than IPv4 and IPv6.
+///
+/// # Safety
+/// `address` is null, or readable for the size that its family implies. It need not be aligned.
+pub unsafe fn read_socket_address(address: *const libc::sockaddr) -> Option<SocketAddr> {
+    if address.is_null() {
+        return None;
+    }
+    // SAFETY: the family comes first in every form, and says how much the caller vouches for.
+    unsafe {
+        match i32::from(address.cast::<libc::sa_family_t>().read_unaligned()) {
+            libc::AF_INET => {
+                let [_, _, high, low, ip @ ..] = address.cast::<[u8; 8]>().read();
+                Some((Ipv4Addr::from(ip), u16::from_be_bytes([high, low])).into())
+            }
+            libc::AF_INET6 => {
+                let v6 = address.cast::<libc::sockaddr_in6>().read_unaligned();
+                let ip = Ipv6Addr::from(v6.sin6_addr.s6_addr);
+                Some(SocketAddrV6::new(ip, u16::from_be(v6.sin6_port), 0, v6.sin6_scope_id).into())
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Small safe types over the system calls that the layers above share.
+
+pub mod fork;
+pub mod interfaces;
+pub mod mappings;
+pub mod poller;
+pub mod thread;
+pub mod wakeup;

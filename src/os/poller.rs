@@ -1,0 +1,162 @@
+//! One descriptor that stands for many descriptors and alarms.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::time::Timespec;
+use smallvec::SmallVec;
+
+use super::fork::Private;
+use super::wakeup::Timer;
+
+const TIMER_TOKEN: u64 = u64::MAX;
+const BATCH: usize = 64;
+
+bitflags::bitflags! {
+    /// What makes a descriptor ready. Errors always do, unless the set is empty.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Interest: u32 {
+        const READ = EventFlags::IN.bits();
+        const WRITE = EventFlags::OUT.bits();
+        /// The peer has shut down its sending side, whether or not data is left to read.
+        const HANG_UP = EventFlags::RDHUP.bits();
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ready {
+    Descriptor(u64),
+    Alarm(u64),
+}
+
+/// Level-triggered. Tokens are the owner's to choose, `u64::MAX` excepted.
+#[derive(Debug)]
+pub struct Poller {
+    epoll: Private<OwnedFd>,
+    timer: Timer,
+    timer_due: Option<Instant>,
+    alarms: BTreeSet<(Instant, u64)>,
+    alarm_of: FxHashMap<u64, Instant>,
+}
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        let poller = Self {
+            epoll: Private::new(epoll::create(CreateFlags::CLOEXEC)?),
+            timer: Timer::new()?,
+            timer_due: None,
+            alarms: BTreeSet::new(),
+            alarm_of: FxHashMap::default(),
+        };
+        poller.change(
+            &poller.timer,
+            TIMER_TOKEN,
+            Interest::empty(),
+            Interest::READ,
+        )?;
+        Ok(poller)
+    }
+
+    /// Adds, changes or removes a descriptor; an empty interest means that it is not in the set.
+    pub fn change(
+        &self,
+        source: impl AsFd,
+        token: u64,
+        from: Interest,
+        to: Interest,
+    ) -> io::Result<()> {
+        let data = EventData::new_u64(token);
+        let flags = EventFlags::from_bits_retain(to.bits());
+        match (from.is_empty(), to.is_empty()) {
+            _ if from == to => {}
+            (true, _) => epoll::add(&self.epoll, source, data, flags)?,
+            (_, true) => epoll::delete(&self.epoll, source)?,
+            _ => epoll::modify(&self.epoll, source, data, flags)?,
+        }
+        Ok(())
+    }
+
+    /// Reports `token` once, at `due`. A token has one alarm: the earlier wins.
+    pub fn set_alarm(&mut self, token: u64, due: Instant) {
+        if self.alarm_of.get(&token).is_some_and(|set| *set <= due) {
+            return;
+        }
+        self.cancel_alarm(token);
+        self.alarm_of.insert(token, due);
+        self.alarms.insert((due, token));
+        if self.timer_due.is_none_or(|set| due < set) {
+            self.set_timer();
+        }
+    }
+
+    pub fn cancel_alarm(&mut self, token: u64) {
+        if let Some(due) = self.alarm_of.remove(&token) {
+            self.alarms.remove(&(due, token));
+        }
+    }
+
+    /// Some of what is ready now. Never blocks.
+    pub fn ready(&mut self) -> SmallVec<[Ready; 8]> {
+        let mut ready = SmallVec::new();
+        let mut events = [MaybeUninit::uninit(); BATCH];
+        let at_once = Timespec::default();
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&at_once)) else {
+            return ready;
+        };
+        let mut timer_rang = false;
+        for event in events.iter() {
+            match event.data.u64() {
+                TIMER_TOKEN => timer_rang = true,
+                token => ready.push(Ready::Descriptor(token)),
+            }
+        }
+        if timer_rang {
+            let now = Instant::now();
+            while let Some(&(_, token)) = self.alarms.first().filter(|(due, _)| *due <= now) {
+                self.cancel_alarm(token);
+                ready.push(Ready::Alarm(token));
+            }
+            self.set_timer();
+        }
+        ready
+    }
+
+    fn set_timer(&mut self) {
+        self.timer_due = self.alarms.first().map(|(due, _)| *due);
+        let delay = |due: Instant| due.saturating_duration_since(Instant::now());
+        self.timer.set(self.timer_due.map(delay));
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+    use std::time::Duration;
+
+    use super::super::wakeup::sleep_until_readable;
+    use super::*;
+
+    #[test]
+    fn the_earlier_alarm_of_a_token_rings_once() {
+        let mut poller = Poller::new().unwrap();
+        let now = Instant::now();
+        poller.set_alarm(1, now + Duration::from_secs(3600));
+        poller.set_alarm(1, now);
+        poller.set_alarm(2, now);
+        poller.cancel_alarm(2);
+        sleep_until_readable([poller.as_fd().as_raw_fd()], Some(Duration::from_secs(60)));
+        assert_eq!(poller.ready()[..], [Ready::Alarm(1)]);
+        assert!(poller.ready().is_empty());
+    }
+}

@@ -1,0 +1,133 @@
+//! Ways to sleep in the kernel and be woken. Every sleep may end early: callers look again.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::thread::futex;
+use rustix::time::{
+    ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, clock_gettime,
+    timerfd_create, timerfd_settime,
+};
+
+use super::fork::Private;
+
+fn timespec(duration: Duration) -> Timespec {
+    Timespec {
+        tv_sec: duration.as_secs().min(i32::MAX as u64) as _,
+        tv_nsec: duration.subsec_nanos() as _,
+    }
+}
+
+/// `CLOCK_MONOTONIC`, as a program would read it.
+pub fn monotonic_nanoseconds() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// Wakes threads without a descriptor. Take the ticket under the lock that guards the condition.
+#[derive(Debug, Default)]
+pub struct Signal(AtomicU32);
+
+impl Signal {
+    pub fn ticket(&self) -> u32 {
+        self.0.load(Ordering::Acquire)
+    }
+
+    /// Returns at once if the signal was raised after `ticket` was taken.
+    pub fn sleep(&self, ticket: u32, limit: Option<Duration>) {
+        let limit = limit.map(timespec);
+        let _ = futex::wait(&self.0, futex::Flags::PRIVATE, ticket, limit.as_ref());
+    }
+
+    pub fn raise(&self) {
+        self.0.fetch_add(1, Ordering::Release);
+        let _ = futex::wake(&self.0, futex::Flags::PRIVATE, i32::MAX as u32);
+    }
+}
+
+/// A descriptor that is readable from `ring` until `clear`.
+#[derive(Debug)]
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(
+            0,
+            EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK,
+        )?))
+    }
+
+    pub fn ring(&self) {
+        // This fails only when the count is full, and then the bell is ringing already.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A descriptor that becomes readable after a delay, and stays so until it is set again.
+#[derive(Debug)]
+pub struct Timer(Private<OwnedFd>);
+
+impl Timer {
+    pub fn new() -> io::Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        Ok(Self(Private::new(timerfd_create(
+            TimerfdClockId::Monotonic,
+            flags,
+        )?)))
+    }
+
+    /// `None` stops the timer.
+    pub fn set(&self, delay: Option<Duration>) {
+        let delay = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1)));
+        let setting = Itimerspec {
+            it_interval: timespec(Duration::ZERO),
+            it_value: timespec(delay),
+        };
+        if let Err(error) = timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting) {
+            log::error!("cannot set a timer: {error}; did the program close our descriptor?");
+        }
+    }
+}
+
+impl AsFd for Timer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Sleeps until one of the descriptors is readable. A negative one is skipped.
+///
+/// They are raw because the caller has let go of the lock that keeps them open: one that is closed
+/// meanwhile only ends the sleep.
+pub fn sleep_until_readable<const N: usize>(descriptors: [RawFd; N], limit: Option<Duration>) {
+    let mut entries = descriptors.map(|fd| libc::pollfd {
+        fd,
+        events: libc::POLLIN,
+        revents: 0,
+    });
+    let limit = limit.map(timespec).map(|limit| libc::timespec {
+        tv_sec: limit.tv_sec as _,
+        tv_nsec: limit.tv_nsec as _,
+    });
+    let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: `entries` has N elements, and `limit` is null or points at a local.
+    let result = unsafe { libc::ppoll(entries.as_mut_ptr(), N as _, limit, std::ptr::null()) };
+    let refused = result < 0 && io::Error::last_os_error().kind() != io::ErrorKind::Interrupted;
+    if refused {
+        // ppoll is refused when RLIMIT_NOFILE is below N. Napping keeps us live without spinning.
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

@@ -1,0 +1,146 @@
+//! Every environment variable that the library reads.
+//!
+//! Values are read when an adapter opens, so a program may set them first. A setuid or setgid
+//! program ignores them all.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+#[derive(Debug)]
+pub struct Setting {
+    pub name: &'static str,
+    /// Empty when being unset has a meaning of its own, which `help` gives.
+    pub default: &'static str,
+    pub help: &'static str,
+}
+
+macro_rules! settings {
+    ($($constant:ident = $name:literal, $default:literal, $help:literal;)*) => {
+        $(
+            #[doc = $help]
+            pub const $constant: Setting = Setting { name: $name, default: $default, help: $help };
+        )*
+        pub const ALL: &[Setting] = &[$($constant),*];
+    };
+}
+
+settings! {
+    OVERRIDE = "DAT_OVERRIDE", "",
+        "Path of the dat.conf to read in place of the usual ones.";
+    TRANSPORT = "DAPL_TRANSPORT", "",
+        "ia_params on which every adapter name opens, such as shm or \"tcp lo\".";
+    LOG = "UDAPL_LOG", "warn",
+        "What to log to stderr: off, error, warn, info, debug or trace, or an env_logger filter.";
+    PROVIDER_DEBUG = "DAPL_DBG_TYPE", "",
+        "The reference's provider log mask; chooses a level when UDAPL_LOG is unset.";
+    REGISTRY_DEBUG = "DAT_DBG_TYPE", "",
+        "The reference's registry log mask; chooses a level when UDAPL_LOG is unset.";
+    PROVIDER_DEBUG_DESTINATION = "DAPL_DBG_DEST", "1",
+        "Where log lines go: 1 stderr, 2 syslog, 3 both.";
+    REGISTRY_DEBUG_DESTINATION = "DAT_DBG_DEST", "1",
+        "The same as DAPL_DBG_DEST, which wins when both are set.";
+    SPIN_US = "UDAPL_SPIN_US", "50",
+        "Microseconds that a wait polls before it sleeps in the kernel.";
+    HANDSHAKE_TIMEOUT = "UDAPL_HANDSHAKE_TIMEOUT", "10",
+        "Seconds that a caller has for each step of connection set-up on shm and tcp.";
+    SHM_USERS = "UDAPL_SHM_USERS", "",
+        "Numeric ids of other users to share memory with, separated by commas, or * for all.";
+    SHM_DIRECT = "UDAPL_SHM_DIRECT", "1",
+        "0 keeps shm from using process_vm_writev, as sender and as target.";
+    TCP_TIMEOUT = "UDAPL_TCP_TIMEOUT", "30",
+        "Seconds without progress after which a tcp connection breaks.";
+    TCP_CRC = "UDAPL_TCP_CRC", "0",
+        "1 asks for a CRC on every frame of a tcp connection, in both directions.";
+    MAX_INLINE = "DAPL_MAX_INLINE", "64",
+        "Largest send or write, in bytes, that verbs copies at post.";
+    MAX_WORK_REQUESTS = "DAPL_WR_MAX", "",
+        "Lowers max_dto_per_ep from the device's limit.";
+    ADDRESS_TIMEOUT_MS = "DAPL_CM_ARP_TIMEOUT_MS", "4000",
+        "Milliseconds for one try at resolving an address on verbs.";
+    ADDRESS_RETRIES = "DAPL_CM_ARP_RETRY_COUNT", "15",
+        "Tries at resolving an address on verbs.";
+    ROUTE_TIMEOUT_MS = "DAPL_CM_ROUTE_TIMEOUT_MS", "4000",
+        "Milliseconds for one try at resolving a route on verbs.";
+    ROUTE_RETRIES = "DAPL_CM_ROUTE_RETRY_COUNT", "15",
+        "Tries at resolving a route on verbs.";
+    TYPE_OF_SERVICE = "DAPL_CM_TOS", "0",
+        "IP type of service for the connections that this side starts on verbs and tcp.";
+    MTU = "DAPL_IB_MTU", "",
+        "Lowers the reported DAT_IB_TRANSPORT_MTU from the port's own.";
+}
+
+/// Longer than any job, and short enough to add to an `Instant`.
+const LONGEST_SECONDS: f64 = 1e9;
+
+impl Setting {
+    /// The variable's value, unless it is unset or empty, or the program is setuid.
+    pub fn raw(&self) -> Option<OsString> {
+        std::env::var_os(self.name).filter(|value| !value.is_empty() && !is_privileged())
+    }
+
+    pub fn text(&self) -> Option<String> {
+        self.raw().map(|value| value.to_string_lossy().into_owned())
+    }
+
+    /// The value as an integer in C syntax, or else the default, if there is one.
+    pub fn number(&self) -> Option<u64> {
+        self.parsed("a whole number", parse_c_integer)
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.number().is_some_and(|number| number != 0)
+    }
+
+    /// The value as a positive number of seconds, or else the default.
+    pub fn seconds(&self) -> Duration {
+        let parse = |text: &str| text.parse::<f64>().ok().filter(|seconds| *seconds > 0.0);
+        let seconds = self.parsed("a positive number of seconds", parse);
+        Duration::from_secs_f64(seconds.map_or(LONGEST_SECONDS, |s| s.min(LONGEST_SECONDS)))
+    }
+
+    fn parsed<T>(&self, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+        if let Some(text) = self.text() {
+            match parse(text.trim()) {
+                Some(value) => return Some(value),
+                None => log::warn!("ignoring {}={text:?}: expected {expected}", self.name),
+            }
+        }
+        parse(self.default)
+    }
+}
+
+/// Whether the program gained privileges at exec, so that its environment is not to be trusted.
+pub fn is_privileged() -> bool {
+    // SAFETY: getauxval only reads the auxiliary vector.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
+
+pub(crate) fn parse_c_integer(text: &str) -> Option<u64> {
+    match text.as_bytes() {
+        [b'0', b'x' | b'X', ..] => u64::from_str_radix(&text[2..], 16).ok(),
+        [b'0', _, ..] => u64::from_str_radix(&text[1..], 8).ok(),
+        _ => text.parse().ok(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn integers_follow_c_syntax() {
+        let cases = [
+            ("0", Some(0)),
+            ("64", Some(64)),
+            ("0x20", Some(32)),
+            ("010", Some(8)),
+            ("08", None),
+            ("-1", None),
+            ("0x", None),
+            ("", None),
+        ];
+        for (text, value) in cases {
+            assert_eq!(parse_c_integer(text), value, "{text:?}");
+        }
+    }
+}

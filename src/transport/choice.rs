@@ -1,0 +1,92 @@
+//! Turns the `ia_params` of a dat.conf entry into a transport.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use super::Transport;
+use super::soft::Engine;
+use crate::error::{Detail, Error, Kind, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Choice {
+    Shm,
+    /// With the interface or address to listen on, if one is named.
+    Tcp(Option<String>),
+    Auto(Option<String>),
+    /// `place` is a device, a network interface, an address or a host name. Port 0 means any.
+    Verbs {
+        place: String,
+        port: u8,
+    },
+}
+
+fn not_found(cause: String) -> Error {
+    Error::new(Kind::ProviderNotFound, Detail::None, cause)
+}
+
+impl Choice {
+    pub fn parse(ia_params: &str) -> Result<Self> {
+        let words: Vec<&str> = ia_params.split_whitespace().collect();
+        let keyword = words.first().map(|word| word.to_ascii_lowercase());
+        let owned = |word: Option<&&str>| word.map(|word| word.to_string());
+        // A port after the place is how the reference's entries look, so it is let through.
+        let port = |word: Option<&&str>| word.map_or(Some(0), |word| word.parse::<u8>().ok());
+        let choice = match (keyword.as_deref(), words.len()) {
+            (Some("shm"), ..=2) => port(words.get(1)).map(|_| Self::Shm),
+            (Some("tcp"), ..=3) => port(words.get(2)).map(|_| Self::Tcp(owned(words.get(1)))),
+            (Some("auto"), ..=3) => port(words.get(2)).map(|_| Self::Auto(owned(words.get(1)))),
+            (Some(_), ..=2) => port(words.get(1)).map(|port| Self::Verbs {
+                place: words[0].into(),
+                port,
+            }),
+            _ => None,
+        };
+        choice.ok_or_else(|| {
+            not_found(format!(
+                "ia_params {ia_params:?} is none of \"shm\", \"tcp [WHERE]\", \"auto [WHERE]\" \
+                 and \"DEVICE PORT\""
+            ))
+        })
+    }
+
+    /// Fails with `Kind::ProviderNotFound` when what is named is not on this machine.
+    pub fn open(&self) -> Result<Box<dyn Transport>> {
+        match self {
+            Self::Shm => {
+                let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+                let media = Vec::new();
+                Ok(Box::new(Engine::new("shm", address, media)?))
+            }
+            _ => Err(not_found(format!(
+                "this build has no transport for {self:?}"
+            ))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_documented_form_parses() {
+        let verbs = |place: &str, port| Choice::Verbs {
+            place: place.into(),
+            port,
+        };
+        let cases = [
+            ("shm", Choice::Shm),
+            (" SHM ", Choice::Shm),
+            ("tcp", Choice::Tcp(None)),
+            ("tcp lo", Choice::Tcp(Some("lo".into()))),
+            ("auto ::1", Choice::Auto(Some("::1".into()))),
+            ("mlx5_0 1", verbs("mlx5_0", 1)),
+            ("ib0", verbs("ib0", 0)),
+        ];
+        for (text, choice) in cases {
+            assert_eq!(Choice::parse(text).unwrap(), choice);
+        }
+        for text in ["", "shm lo", "ib0 one", "ib0 1 2", "tcp lo eth0"] {
+            assert!(Choice::parse(text).is_err(), "{text:?}");
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! The table of registered memory, against which every access is checked.
+
+use rustc_hash::FxHashMap;
+
+use super::id::{EndpointId, ZoneId};
+use super::work::Segment;
+use crate::error::{Detail, Error, Kind, Result};
+
+bitflags::bitflags! {
+    /// The values are those of `DAT_MEM_PRIV_FLAGS`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u8 {
+        const LOCAL_READ = 0x01;
+        const REMOTE_READ = 0x02;
+        const LOCAL_WRITE = 0x10;
+        const REMOTE_WRITE = 0x20;
+        const REMOTE_ATOMIC = 0x40;
+    }
+}
+
+impl Access {
+    pub const ANY_WRITE: Self = Self::LOCAL_WRITE
+        .union(Self::REMOTE_WRITE)
+        .union(Self::REMOTE_ATOMIC);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Region,
+    /// A window, which serves peers only.
+    Window,
+    /// A window that serves the peer of one endpoint.
+    EndpointWindow(EndpointId),
+}
+
+/// What a key opens.
+#[derive(Clone, Copy, Debug)]
+pub struct Grant {
+    pub address: u64,
+    pub length: u64,
+    pub zone: ZoneId,
+    pub access: Access,
+    pub scope: Scope,
+}
+
+impl Grant {
+    #[inline(always)]
+    pub fn covers(&self, address: u64, length: u64) -> bool {
+        let offset = address.wrapping_sub(self.address);
+        offset <= self.length && length <= self.length - offset
+    }
+}
+
+/// Why an access was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Denial {
+    UnknownKey,
+    OtherZone,
+    OutOfBounds,
+    NoPrivilege,
+    Misaligned,
+    /// Only a window's key can be invalidated.
+    NotAWindow,
+}
+
+impl Denial {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::UnknownKey => "the key names no registered memory",
+            Self::OtherZone => "the key belongs to another protection zone or endpoint",
+            Self::OutOfBounds => "the range is outside the registered memory",
+            Self::NoPrivilege => "the memory is registered without that privilege",
+            Self::Misaligned => "an atomic operation needs an address aligned to 8 bytes",
+            Self::NotAWindow => "only the key of an RMR can be invalidated",
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct KeyTable {
+    grants: FxHashMap<u32, Grant>,
+    epoch: u64,
+}
+
+impl KeyTable {
+    pub fn insert(&mut self, key: u32, grant: Grant) {
+        self.grants.insert(key, grant);
+    }
+
+    pub fn remove(&mut self, key: u32) -> Option<Grant> {
+        self.epoch += 1;
+        self.grants.remove(&key)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, key: u32) -> Option<&Grant> {
+        self.grants.get(&key)
+    }
+
+    /// A check still holds for as long as this stays the same.
+    #[inline(always)]
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// Checks the segments of a post, and gives their total length. An empty one needs no key.
+    #[inline(always)]
+    pub fn check_local(&self, zone: ZoneId, segments: &[Segment], written: bool) -> Result<u64> {
+        let mut total = 0;
+        for segment in segments {
+            if let Err(denial) = self.check_segment(zone, segment, written)
+                && segment.length != 0
+            {
+                return Err(refuse_segment(segment, denial, written));
+            }
+            total += u64::from(segment.length);
+        }
+        Ok(total)
+    }
+
+    #[inline(always)]
+    fn check_segment(
+        &self,
+        zone: ZoneId,
+        segment: &Segment,
+        written: bool,
+    ) -> std::result::Result<(), Denial> {
+        match self.get(segment.key) {
+            Some(grant) if grant.scope == Scope::Region => {
+                let needed = if written {
+                    Access::LOCAL_WRITE
+                } else {
+                    Access::empty()
+                };
+                check(grant, zone, segment.address, segment.length.into(), needed)
+            }
+            _ => Err(Denial::UnknownKey),
+        }
+    }
+
+    /// Checks an access that the peer of `endpoint` asks for.
+    #[inline]
+    pub fn check_remote(
+        &self,
+        (zone, endpoint): (ZoneId, EndpointId),
+        range: Segment,
+        needed: Access,
+    ) -> std::result::Result<&Grant, Denial> {
+        let grant = self.get(range.key).ok_or(Denial::UnknownKey)?;
+        if matches!(grant.scope, Scope::EndpointWindow(owner) if owner != endpoint) {
+            return Err(Denial::OtherZone);
+        }
+        check(grant, zone, range.address, range.length.into(), needed)?;
+        Ok(grant)
+    }
+}
+
+#[inline(always)]
+fn check(
+    grant: &Grant,
+    zone: ZoneId,
+    address: u64,
+    length: u64,
+    needed: Access,
+) -> std::result::Result<(), Denial> {
+    if grant.zone != zone {
+        Err(Denial::OtherZone)
+    } else if !grant.covers(address, length) {
+        Err(Denial::OutOfBounds)
+    } else if !grant.access.contains(needed) {
+        Err(Denial::NoPrivilege)
+    } else {
+        Ok(())
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn refuse_segment(segment: &Segment, denial: Denial, written: bool) -> Error {
+    let Segment {
+        address,
+        length,
+        key,
+    } = segment;
+    let cause = format!(
+        "{length} bytes at {address:#x}, context {key:#x}: {}",
+        denial.reason()
+    );
+    match denial {
+        Denial::OutOfBounds => Error::argument(3, cause),
+        Denial::NoPrivilege => {
+            Error::new(Kind::PrivilegesViolation, Detail::PrivilegesWrite, cause)
+        }
+        _ if written => Error::new(Kind::ProtectionViolation, Detail::ProtectionWrite, cause),
+        _ => Error::new(Kind::ProtectionViolation, Detail::ProtectionRead, cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bounds_hold_at_the_edges_and_do_not_wrap() {
+        let grant = Grant {
+            address: 4096,
+            length: 100,
+            zone: ZoneId(0),
+            access: Access::all(),
+            scope: Scope::Region,
+        };
+        for (address, length) in [(4096, 100), (4195, 1), (4196, 0)] {
+            assert!(grant.covers(address, length), "{address} {length}");
+        }
+        for (address, length) in [
+            (4095, 1),
+            (4096, 101),
+            (4196, 1),
+            (4100, u64::MAX),
+            (u64::MAX, 4098),
+        ] {
+            assert!(!grant.covers(address, length), "{address} {length}");
+        }
+    }
+}

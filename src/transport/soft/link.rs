@@ -1,0 +1,176 @@
+//! What the engine asks of one connection, and of the medium that makes connections.
+
+use std::borrow::Cow;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use socket2::Socket;
+
+use super::memory::Gather;
+use super::port::Port;
+use crate::error::{Error, Result};
+use crate::os::fork::Private;
+use crate::os::poller::Interest;
+use crate::transport::work::{Status, Work};
+use crate::transport::{Dial, Ending, Outflow, Refusal};
+
+/// Why a link can go no further. The engine then calls [`Link::close`].
+#[derive(Debug)]
+pub struct End {
+    pub ending: Ending,
+    /// For the log.
+    pub cause: Cow<'static, str>,
+    /// What a rejection carried.
+    pub private_data: Vec<u8>,
+    /// How the oldest request that is not complete ends. The rest are flushed.
+    pub request_status: Status,
+    /// The same for receives.
+    pub receive_status: Status,
+    /// No one listens there, which the engine tries again for a moment.
+    pub found_no_listener: bool,
+}
+
+pub type Flow<T> = std::result::Result<T, Box<End>>;
+
+impl End {
+    #[cold]
+    pub fn new(ending: Ending, cause: impl Into<Cow<'static, str>>) -> Box<Self> {
+        Box::new(Self {
+            ending,
+            cause: cause.into(),
+            private_data: Vec::new(),
+            request_status: Status::Flushed,
+            receive_status: Status::Flushed,
+            found_no_listener: false,
+        })
+    }
+
+    #[cold]
+    pub fn broken(cause: impl Into<Cow<'static, str>>) -> Box<Self> {
+        Self::new(Ending::Broken, cause)
+    }
+
+    #[cold]
+    pub fn no_listener() -> Box<Self> {
+        let mut end = Self::new(Ending::NonPeerRejected, "nothing listens on that qualifier");
+        end.found_no_listener = true;
+        end
+    }
+
+    pub fn failing_request(mut self: Box<Self>, status: Status) -> Box<Self> {
+        self.request_status = status;
+        self
+    }
+
+    pub fn failing_receive(mut self: Box<Self>, status: Status) -> Box<Self> {
+        self.receive_status = status;
+        self
+    }
+}
+
+pub enum DialFailure {
+    /// Our own trouble, such as no descriptor: the call fails.
+    Refused(Error),
+    /// The attempt has its outcome already. A later medium may still succeed.
+    Ended(Box<End>),
+}
+
+/// An endpoint's `reads_in` and `reads_out`.
+#[derive(Clone, Copy, Debug)]
+pub struct ReadDepths {
+    pub incoming: u32,
+    pub outgoing: u32,
+}
+
+/// A way to reach peers. Every socket is non-blocking and close-on-exec.
+pub trait Medium: Send {
+    /// The engine accepts on the socket. Fails as `Transport::listen` does.
+    fn listen(&self, qualifier: u64) -> Result<Private<Socket>>;
+    /// Starts the passive side of a handshake on an accepted socket.
+    fn greet(&self, socket: Private<Socket>) -> Flow<Box<dyn Link>>;
+    /// Starts the active side. The engine keeps the time.
+    fn dial(
+        &self,
+        dial: &Dial<'_>,
+        reads: ReadDepths,
+    ) -> std::result::Result<Box<dyn Link>, DialFailure>;
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    Pending,
+    /// The caller's request has come, with this private data. `accept` or `refuse` is next.
+    Offered(Vec<u8>),
+    Established(Vec<u8>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rest {
+    /// There is work to do, or about to be: keep polling.
+    Busy,
+    /// Anything new will make the socket ready. `inspect` is due at the given time.
+    Asleep(Option<Instant>),
+}
+
+/// One connection, from its handshake to its goodbye.
+///
+/// An open link is awake or asleep. Awake, it is polled: `progress` all the time while callers are
+/// around, and `inspect` about every millisecond. Asleep, it counts on its socket, and the engine
+/// calls `rest` again after anything that it does to the link. The engine reads `interest` after
+/// every call except those to an awake link's `send_at_once`, `transmit` and `progress`.
+pub trait Link: Send {
+    fn socket(&self) -> BorrowedFd<'_>;
+    /// May be empty while the link is awake, which takes the socket out of the poller.
+    fn interest(&self) -> Interest;
+    fn peer(&self) -> SocketAddr;
+    /// Whether `progress` makes no system call when there is nothing to do.
+    fn is_cheap_to_poll(&self) -> bool;
+
+    /// Called once to begin, once after `accept`, and whenever the socket is ready in between.
+    fn handshake(&mut self) -> Flow<Step>;
+    /// Fails only for want of a resource, and can then be called again.
+    fn accept(&mut self, private_data: &[u8], reads: ReadDepths) -> Result<()>;
+    /// `part` is next.
+    fn refuse(&mut self, refusal: Refusal<'_>);
+
+    /// Sends a whole request now, if it can, and gives its mark (see [`Port::sent`]). Asked only for
+    /// sends and writes, and when no other request waits to leave. On `None` the request is queued.
+    fn send_at_once(
+        &mut self,
+        work: &Work,
+        payload: Gather<'_>,
+        port: &mut Port<'_>,
+    ) -> Option<u64>;
+    /// A request has been queued.
+    fn transmit(&mut self, port: &mut Port<'_>) -> Flow<()>;
+    /// Does a bounded batch of work in both directions, and says whether anything moved.
+    fn progress(&mut self, port: &mut Port<'_>) -> Flow<bool>;
+    /// The socket is ready. Includes `progress`.
+    fn on_ready(&mut self, port: &mut Port<'_>) -> Flow<()>;
+    /// Looks at the link's timers. May be called early.
+    fn inspect(&mut self, port: &mut Port<'_>, now: Instant) -> Flow<()>;
+    /// Does `progress`, with an eye to getting the posted requests out before a disconnect.
+    fn outflow(&mut self, port: &mut Port<'_>) -> Flow<Outflow>;
+
+    fn wake(&mut self);
+    /// After `Busy` the link is as it was, awake or asleep.
+    fn rest(&mut self, port: &mut Port<'_>) -> Flow<Rest>;
+
+    /// Takes back a key that was lent to the peer ([`Port::lend`]), and waits out any use of it.
+    fn revoke(&mut self, _key: u32) {}
+
+    /// Ends the connection or the handshake: for `end`, or with an orderly disconnect if there is
+    /// none. The port is there if the link was open. After this it touches no user memory.
+    fn close(&mut self, port: Option<&mut Port<'_>>, end: Option<&End>);
+    /// Says goodbye: called after `close` or `refuse`, then whenever the socket is ready, until it
+    /// says that it is done or its time is up.
+    fn part(&mut self) -> Parting;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parting {
+    Done,
+    /// The link is dropped at this time at the latest.
+    Until(Instant),
+}

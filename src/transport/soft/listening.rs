@@ -1,0 +1,162 @@
+//! Listeners, and callers that have yet to say what they want.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+use super::{Engine, Phase, Token};
+use crate::error::{Error, Result, explain};
+use crate::os::fork::Private;
+use crate::os::poller::Interest;
+use crate::os::wakeup::Bell;
+use crate::transport::Reporter;
+use crate::transport::id::ListenerId;
+
+/// Past this many silent callers, a new one pushes out the oldest.
+const MAX_STRANGERS: usize = 2048;
+const CALLS_AT_ONCE: usize = 32;
+/// How long a listener that cannot accept is left alone, so that it does not keep us spinning.
+const PAUSE: Duration = Duration::from_millis(50);
+
+pub struct Listener {
+    /// One for each medium, in their order.
+    sockets: Vec<Private<Socket>>,
+    interest: Interest,
+}
+
+/// A descriptor to give up when there are no others, so that a caller can at least be turned away.
+pub type Spare = Option<Private<Bell>>;
+
+fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+impl Engine {
+    pub(super) fn open_listener(&mut self, id: ListenerId, qualifier: u64) -> Result<()> {
+        let sockets = self.media.iter().map(|medium| medium.listen(qualifier));
+        let sockets = sockets.collect::<Result<_>>()?;
+        self.listeners.insert(
+            id,
+            Listener {
+                sockets,
+                interest: Interest::empty(),
+            },
+        );
+        self.keep_spare();
+        self.watch_listener(id, Interest::READ).map_err(|error| {
+            self.listeners.remove(id);
+            Error::system("watch a listener", error)
+        })
+    }
+
+    pub(super) fn close_listener(&mut self, id: ListenerId) {
+        let _ = self.watch_listener(id, Interest::empty());
+        self.listeners.remove(id);
+        self.poller.cancel_alarm(Token::Listener(id).encode());
+        for (since, index) in self.strangers.clone() {
+            if self.connections[index].phase == Phase::Greeting(id, since) {
+                self.drop_connection(index);
+            }
+        }
+    }
+
+    fn keep_spare(&mut self) {
+        if self.spare.is_none() {
+            self.spare = Bell::new().ok().map(Private::new);
+        }
+    }
+
+    fn watch_listener(&mut self, id: ListenerId, interest: Interest) -> io::Result<()> {
+        let listener = &mut self.listeners[id];
+        let before = std::mem::replace(&mut listener.interest, interest);
+        let token = Token::Listener(id).encode();
+        let mut sockets = listener.sockets.iter();
+        sockets.try_for_each(|socket| self.poller.change(socket, token, before, interest))
+    }
+
+    pub(super) fn take_calls(&mut self, id: ListenerId, now: Instant, to: &mut dyn Reporter) {
+        let outcome = self.watch_listener(id, Interest::READ).and_then(|()| {
+            (0..self.media.len()).try_for_each(|medium| self.take_calls_on(id, medium, now, to))
+        });
+        if let Err(error) = outcome {
+            log::warn!("{}", explain("accept a connection", &error));
+            let _ = self.watch_listener(id, Interest::empty());
+            self.poller
+                .set_alarm(Token::Listener(id).encode(), now + PAUSE);
+        }
+        self.keep_spare();
+    }
+
+    fn take_calls_on(
+        &mut self,
+        id: ListenerId,
+        medium: usize,
+        now: Instant,
+        to: &mut dyn Reporter,
+    ) -> io::Result<()> {
+        let accept = |engine: &Self| {
+            let listener = &engine.listeners[id].sockets[medium];
+            listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)
+        };
+        for _ in 0..CALLS_AT_ONCE {
+            match accept(self) {
+                Ok((socket, _)) => self.greet(id, medium, Private::new(socket), now, to),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                // The kernel says this whether or not anyone is calling, so the spare finds out.
+                Err(error) if is_out_of_descriptors(&error) && self.spare.take().is_some() => {
+                    let Ok((socket, _)) = accept(self) else { break };
+                    if self.drop_oldest_stranger() {
+                        self.greet(id, medium, Private::new(socket), now, to);
+                    } else {
+                        log::warn!("{}", explain("accept a connection", &error));
+                        drop(socket);
+                    }
+                    self.keep_spare();
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn greet(
+        &mut self,
+        id: ListenerId,
+        medium: usize,
+        socket: Private<Socket>,
+        now: Instant,
+        to: &mut dyn Reporter,
+    ) {
+        match self.media[medium].greet(socket) {
+            Ok(link) => {
+                if self.strangers.len() >= MAX_STRANGERS {
+                    self.drop_oldest_stranger();
+                }
+                let index = self.add_connection(link, Phase::Greeting(id, now), now);
+                self.strangers.insert((now, index));
+                self.poller
+                    .set_alarm(Token::Connection(index).encode(), now + self.handshake_time);
+                self.shake_hands(index, to);
+            }
+            Err(end) => log::warn!("turned a caller away: {}", end.cause),
+        }
+    }
+
+    fn drop_oldest_stranger(&mut self) -> bool {
+        let oldest = self.strangers.first().copied();
+        if let Some((_, index)) = oldest {
+            self.drop_stranger(index, "it said nothing, and others are calling");
+        }
+        oldest.is_some()
+    }
+
+    pub(super) fn drop_stranger(&mut self, index: usize, cause: &str) {
+        log::info!(
+            "dropped a caller from {}: {cause}",
+            self.connections[index].link.peer()
+        );
+        self.drop_connection(index);
+    }
+}

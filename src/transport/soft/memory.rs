@@ -1,0 +1,432 @@
+//! Views of memory that others may touch at any time: the program's buffers, and shared regions.
+//!
+//! No reference is ever made to such memory. Bytes are only copied, and never interpreted in place.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{Ordering, fence};
+
+use crate::transport::work::Segment;
+
+/// Bytes that can be read.
+#[derive(Clone, Copy, Debug)]
+pub struct Source<'a> {
+    start: *const u8,
+    length: usize,
+    valid: PhantomData<&'a [u8]>,
+}
+
+/// Bytes that can be written.
+#[derive(Debug)]
+pub struct Target<'a> {
+    start: *mut u8,
+    length: usize,
+    valid: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> From<&'a [u8]> for Source<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        // SAFETY: the slice is readable for its lifetime.
+        unsafe { Self::new(bytes.as_ptr(), bytes.len()) }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Target<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the slice is writable for its lifetime.
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
+    }
+}
+
+impl Source<'_> {
+    /// # Safety
+    /// The range stays readable for the lifetime.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, length: usize) -> Self {
+        Self {
+            start,
+            length,
+            valid: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(&self) -> *const u8 {
+        self.start
+    }
+
+    #[inline(always)]
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    /// Splits off the first `length` bytes, or all that there are.
+    #[inline(always)]
+    pub fn take(&mut self, length: usize) -> Self {
+        let head = Self {
+            length: length.min(self.length),
+            ..*self
+        };
+        self.start = self.start.wrapping_add(head.length);
+        self.length -= head.length;
+        head
+    }
+}
+
+impl Target<'_> {
+    /// # Safety
+    /// The range stays writable for the lifetime, and no Rust reference points into it.
+    #[inline(always)]
+    pub unsafe fn new(start: *mut u8, length: usize) -> Self {
+        Self {
+            start,
+            length,
+            valid: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+
+    #[inline(always)]
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    /// Splits off the first `length` bytes, or all that there are.
+    #[inline(always)]
+    pub fn take(&mut self, length: usize) -> Self {
+        let head = Self {
+            length: length.min(self.length),
+            ..*self
+        };
+        self.start = self.start.wrapping_add(head.length);
+        self.length -= head.length;
+        head
+    }
+
+    /// Copies as many bytes as both have, in no particular order.
+    #[inline(always)]
+    pub fn copy_from(self, source: Source<'_>) {
+        // SAFETY: both views vouch for at least this length.
+        unsafe { copy(source.start, self.start, self.length.min(source.length)) }
+    }
+
+    /// Copies so that whoever sees the last byte sees all before it, and all earlier copies.
+    ///
+    /// The last word goes in one store where it can, since programs also spin on whole counters.
+    #[inline(always)]
+    pub fn land_from(self, source: Source<'_>) {
+        let length = self.length.min(source.length);
+        let in_last_line = (self.start as usize).wrapping_add(length).wrapping_sub(1) % 64 + 1;
+        // SAFETY: both views vouch for `length`, and each word's size is at most that.
+        unsafe {
+            match length.min(in_last_line) {
+                0 => {}
+                1 => land::<u8>(source.start, self.start, length),
+                2..4 => land::<u16>(source.start, self.start, length),
+                4..8 => land::<u32>(source.start, self.start, length),
+                _ => land::<u64>(source.start, self.start, length),
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for `copy`, and `length` is at least the size of a `Word`.
+#[inline(always)]
+unsafe fn land<Word: Copy>(from: *const u8, to: *mut u8, length: usize) {
+    let body = length - size_of::<Word>();
+    // SAFETY: the body and the word together are the caller's range.
+    unsafe {
+        copy(from, to, body);
+        fence(Ordering::Release);
+        copy_word::<Word>(from, to, body);
+    }
+}
+
+/// # Safety
+/// A `Word` at `offset` can be read at `from` and written at `to`.
+#[inline(always)]
+unsafe fn copy_word<Word: Copy>(from: *const u8, to: *mut u8, offset: usize) {
+    // SAFETY: the caller's promise; neither access needs alignment.
+    unsafe {
+        let word = from.add(offset).cast::<Word>().read_unaligned();
+        to.add(offset).cast::<Word>().write_unaligned(word);
+    }
+}
+
+/// # Safety
+/// `length` bytes can be read at `from` and written at `to`.
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    /// Covers any length from one word to two, by letting the two overlap.
+    #[inline(always)]
+    unsafe fn both_ends<Word: Copy>(from: *const u8, to: *mut u8, length: usize) {
+        // SAFETY: the length is at least one word.
+        unsafe {
+            copy_word::<Word>(from, to, 0);
+            copy_word::<Word>(from, to, length - size_of::<Word>());
+        }
+    }
+    // SAFETY: each arm stays within `length`.
+    unsafe {
+        match length {
+            8..=16 => both_ends::<u64>(from, to, length),
+            0 => {}
+            17..=32 => both_ends::<u128>(from, to, length),
+            4..8 => both_ends::<u32>(from, to, length),
+            2..4 => both_ends::<u16>(from, to, length),
+            1 => copy_word::<u8>(from, to, 0),
+            _ => copy_long(from, to, length),
+        }
+    }
+}
+
+/// # Safety
+/// As for `copy`.
+unsafe fn copy_long(from: *const u8, to: *mut u8, length: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if length >= 1024 && std::arch::is_x86_feature_detected!("avx2") {
+        // SAFETY: the caller's promise, and the check above.
+        return unsafe { copy_by_vectors(from, to, length) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { std::ptr::copy(from, to, length) }
+}
+
+/// glibc copies these sizes with `rep movsb`, which on AMD processors is ten times slower when the
+/// two addresses are aligned differently and the lines are in another core's cache.
+///
+/// # Safety
+/// As for `copy`; the processor has AVX2, and `length` is at least 128.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn copy_by_vectors(from: *const u8, to: *mut u8, length: usize) {
+    use std::arch::x86_64::__m256i;
+    type Block = [__m256i; 4];
+    // SAFETY: the first and last blocks cover the ragged ends, and the loop stops short of the end.
+    unsafe {
+        copy_word::<Block>(from, to, 0);
+        let mut offset = to.align_offset(64);
+        while offset + size_of::<Block>() <= length {
+            let block = from.add(offset).cast::<Block>().read_unaligned();
+            // Volatile, or the compiler would turn the loop back into a call to memcpy.
+            for (index, vector) in block.into_iter().enumerate() {
+                to.add(offset)
+                    .cast::<__m256i>()
+                    .add(index)
+                    .write_volatile(vector);
+            }
+            offset += size_of::<Block>();
+        }
+        copy_word::<Block>(from, to, length - size_of::<Block>());
+    }
+}
+
+/// A stretch of a list of segments, as contiguous pieces.
+#[derive(Clone, Copy, Debug)]
+struct Pieces<'a> {
+    address: usize,
+    left_here: usize,
+    later: &'a [Segment],
+    remaining: usize,
+}
+
+impl<'a> Pieces<'a> {
+    #[inline(always)]
+    fn new(segments: &'a [Segment], length: usize) -> Self {
+        let (first, later) = segments.split_first().unwrap_or((&EMPTY, segments));
+        Self {
+            address: first.address as usize,
+            left_here: first.length as usize,
+            later,
+            remaining: length,
+        }
+    }
+
+    #[inline(always)]
+    fn next_up_to(&mut self, limit: usize) -> Option<(usize, usize)> {
+        let wanted = self.remaining.min(limit);
+        if wanted == 0 {
+            return None;
+        }
+        while self.left_here == 0 {
+            let (segment, later) = self.later.split_first()?;
+            (self.address, self.left_here) = (segment.address as usize, segment.length as usize);
+            self.later = later;
+        }
+        let piece = (self.address, wanted.min(self.left_here));
+        self.address += piece.1;
+        self.left_here -= piece.1;
+        self.remaining -= piece.1;
+        Some(piece)
+    }
+
+    #[inline(always)]
+    fn narrow(mut self, mut offset: usize, length: usize) -> Self {
+        while let Some((_, skipped)) = self.next_up_to(offset) {
+            offset -= skipped;
+        }
+        self.remaining = self.remaining.min(length);
+        self
+    }
+}
+
+const EMPTY: Segment = Segment {
+    address: 0,
+    length: 0,
+    key: 0,
+};
+
+/// The bytes of a request, in pieces.
+#[derive(Clone, Copy, Debug)]
+pub struct Gather<'a>(Pieces<'a>);
+
+impl<'a> From<&'a [u8]> for Gather<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        Self(Pieces {
+            address: bytes.as_ptr() as usize,
+            left_here: bytes.len(),
+            later: &[],
+            remaining: bytes.len(),
+        })
+    }
+}
+
+impl<'a> Gather<'a> {
+    /// # Safety
+    /// The segments stay readable for the lifetime, and hold at least `length` bytes.
+    #[inline(always)]
+    pub(super) unsafe fn new(segments: &'a [Segment], length: usize) -> Self {
+        Self(Pieces::new(segments, length))
+    }
+
+    #[inline(always)]
+    pub fn length(&self) -> usize {
+        self.0.remaining
+    }
+
+    /// At most `length` bytes, from `offset` on.
+    #[inline(always)]
+    pub fn range(self, offset: usize, length: usize) -> Self {
+        Self(self.0.narrow(offset, length))
+    }
+
+    #[inline(always)]
+    pub fn copy_to(mut self, mut target: Target<'_>) {
+        if self.0.remaining <= self.0.left_here {
+            // SAFETY: it lies within the first piece.
+            return target.copy_from(unsafe { Source::new(self.0.address as _, self.0.remaining) });
+        }
+        for piece in &mut self {
+            target.take(piece.length).copy_from(piece);
+        }
+    }
+}
+
+impl<'a> Iterator for Gather<'a> {
+    type Item = Source<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Source<'a>> {
+        let (address, length) = self.0.next_up_to(usize::MAX)?;
+        // SAFETY: a piece lies within the segments that `new` was promised.
+        Some(unsafe { Source::new(address as _, length) })
+    }
+}
+
+/// The room in a receive, or for a response, in pieces.
+#[derive(Debug)]
+pub struct Scatter<'a>(Pieces<'a>);
+
+impl<'a> Scatter<'a> {
+    /// # Safety
+    /// The segments stay writable for the lifetime, and hold at least `offset + length` bytes.
+    #[inline(always)]
+    pub(super) unsafe fn new(segments: &'a [Segment], offset: usize, length: usize) -> Self {
+        Self(Pieces::new(segments, offset + length).narrow(offset, length))
+    }
+
+    #[inline(always)]
+    pub fn length(&self) -> usize {
+        self.0.remaining
+    }
+
+    /// Copies as many bytes as both have, the last byte last.
+    #[inline(always)]
+    pub fn land_from(self, mut source: Source<'_>) {
+        if self.0.remaining <= self.0.left_here {
+            // SAFETY: it lies within the first piece.
+            return unsafe { Target::new(self.0.address as _, self.0.remaining) }.land_from(source);
+        }
+        for piece in self {
+            let length = piece.length;
+            piece.land_from(source.take(length));
+        }
+    }
+}
+
+impl<'a> Iterator for Scatter<'a> {
+    type Item = Target<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Target<'a>> {
+        let (address, length) = self.0.next_up_to(usize::MAX)?;
+        // SAFETY: a piece lies within the segments that `new` was promised.
+        Some(unsafe { Target::new(address as _, length) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pattern(length: usize) -> Vec<u8> {
+        (0..length).map(|index| (index % 251) as u8 + 1).collect()
+    }
+
+    #[test]
+    fn every_length_and_alignment_is_copied_exactly() {
+        let bytes = pattern(1400);
+        for length in (0..80).chain(1020..1300) {
+            for offset in 0..70 {
+                let mut landed = vec![0; 1400];
+                Target::from(&mut landed[offset..offset + length]).land_from(bytes[3..].into());
+                let mut expected = vec![0; 1400];
+                expected[offset..offset + length].copy_from_slice(&bytes[3..3 + length]);
+                assert_eq!(landed, expected, "{length} bytes at {offset}");
+            }
+        }
+    }
+
+    #[test]
+    fn any_stretch_of_ragged_segments_goes_in_and_out() {
+        let bytes = pattern(20);
+        for offset in 0..=20 {
+            for length in 0..=20 - offset {
+                let mut memory = [0u8; 40];
+                let base = memory.as_mut_ptr() as u64;
+                let segments =
+                    [(30, 0), (20, 7), (9, 0), (0, 1), (2, 12)].map(|(start, length)| Segment {
+                        address: base + start,
+                        length,
+                        key: 0,
+                    });
+                let mut out = vec![0; length];
+                // SAFETY: the segments lie in `memory`, and hold 20 bytes.
+                unsafe {
+                    Scatter::new(&segments, offset, length).land_from(bytes[..].into());
+                    Gather::new(&segments, 20)
+                        .range(offset, length)
+                        .copy_to((&mut out[..]).into());
+                }
+                assert_eq!(out, bytes[..length]);
+                assert_eq!(memory.iter().filter(|byte| **byte != 0).count(), length);
+            }
+        }
+    }
+}

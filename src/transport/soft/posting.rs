@@ -1,0 +1,208 @@
+//! Takes in the program's requests and receives.
+
+use smallvec::smallvec;
+
+use super::memory::Gather;
+use super::queues::{Payload, Receive, Sent, Unsent};
+use super::regions::Buffers;
+use super::{Engine, LIMITS};
+use crate::error::Result;
+use crate::transport::id::{EndpointId, SharedQueueId};
+use crate::transport::work::{
+    Completion, Segment, Status, Work, WorkFlags, queue_full, request_length,
+};
+use crate::transport::{Binding, Reporter};
+
+/// The reference copies up to 200 bytes at post, and programs count on it.
+const COPIED_AT_POST: u32 = 256;
+
+impl Engine {
+    #[inline(always)]
+    pub(super) fn post_request(
+        &mut self,
+        id: EndpointId,
+        work: &Work,
+        segments: &[Segment],
+        to: &mut dyn Reporter,
+    ) -> Result<u32> {
+        let mut port = self.resources.port(id, to);
+        let (endpoint, keys) = (&*port.endpoint, &port.regions.keys);
+        let has_response = work.operation.has_response();
+        let total = keys.check_local(endpoint.config.zone, segments, has_response)?;
+        let length = request_length(work.operation, total, LIMITS.message_size)?;
+        let requests = &endpoint.requests;
+        let is_next = requests.unsent.is_empty()
+            && requests.sent.len() < endpoint.config.request_depth as usize
+            && (requests.landings.is_empty() || !work.flags.contains(WorkFlags::FENCE));
+        if is_next
+            && !has_response
+            && let Some(index) = endpoint.connection
+        {
+            let connection = &mut self.connections[index];
+            // SAFETY: the segments were just found registered, and hold `length` bytes.
+            let payload = unsafe { Gather::new(segments, length as usize) };
+            if let Some(mark) = connection.link.send_at_once(work, payload, &mut port) {
+                port.endpoint
+                    .requests
+                    .push_sent(Sent::new(work, length, mark), id, port.to);
+                connection.has_moved = true;
+                if !connection.is_awake {
+                    self.after_work_on_sleeper(index, to);
+                }
+                return Ok(length);
+            }
+        }
+        self.queue_request(id, work, segments, length, to)?;
+        Ok(length)
+    }
+
+    #[inline(never)]
+    fn queue_request(
+        &mut self,
+        id: EndpointId,
+        work: &Work,
+        segments: &[Segment],
+        length: u32,
+        to: &mut dyn Reporter,
+    ) -> Result<()> {
+        self.make_room(id, to)?;
+        let has_response = work.operation.has_response();
+        let payload = if length <= COPIED_AT_POST && !has_response {
+            let mut bytes = smallvec![0; length as usize];
+            // SAFETY: the caller found the segments registered, and they hold `length` bytes.
+            unsafe { Gather::new(segments, length as usize) }.copy_to((&mut bytes[..]).into());
+            Payload::Copied(bytes)
+        } else {
+            let zone = self.resources.endpoints[id].config.zone;
+            let keys = &self.resources.regions.keys;
+            Payload::Registered(Buffers::checked(segments, zone, has_response, keys))
+        };
+        self.enqueue(
+            id,
+            Unsent {
+                work: *work,
+                length,
+                payload,
+            },
+            to,
+        );
+        Ok(())
+    }
+
+    pub(super) fn post_bind(
+        &mut self,
+        id: EndpointId,
+        work: &Work,
+        binding: &Binding,
+        to: &mut dyn Reporter,
+    ) -> Result<u32> {
+        self.make_room(id, to)?;
+        let key = self.resources.regions.bind(id, binding)?;
+        let payload = Payload::Copied(smallvec![]);
+        self.enqueue(
+            id,
+            Unsent {
+                work: *work,
+                length: 0,
+                payload,
+            },
+            to,
+        );
+        Ok(key)
+    }
+
+    fn make_room(&mut self, id: EndpointId, to: &mut dyn Reporter) -> Result<()> {
+        let depth = self.resources.endpoints[id].config.request_depth;
+        let is_full =
+            |engine: &Self| engine.resources.endpoints[id].requests.count() >= depth as usize;
+        if is_full(self) {
+            // Acknowledgements are collected lazily, so some may be there for the asking.
+            self.catch_up(id, to);
+            if is_full(self) {
+                return Err(queue_full("request", depth));
+            }
+        }
+        Ok(())
+    }
+
+    fn enqueue(&mut self, id: EndpointId, request: Unsent, to: &mut dyn Reporter) {
+        let Some(index) = self.open_connection(id) else {
+            // The connection ended while we were making room.
+            let Work {
+                cookie, operation, ..
+            } = request.work;
+            return to.completed(id, &Completion::failure(cookie, operation, Status::Flushed));
+        };
+        self.resources.endpoints[id]
+            .requests
+            .unsent
+            .push_back(request);
+        self.drive(index, to, |link, port| link.transmit(port).map(|()| true));
+    }
+
+    #[inline(always)]
+    pub(super) fn post_own_receive(
+        &mut self,
+        id: EndpointId,
+        cookie: u64,
+        quiet: bool,
+        segments: &[Segment],
+        to: &mut dyn Reporter,
+    ) -> Result<u64> {
+        let endpoint = &mut self.resources.endpoints[id];
+        let (config, keys) = (&endpoint.config, &self.resources.regions.keys);
+        let capacity = keys.check_local(config.zone, segments, true)?;
+        if endpoint.receives.len() >= config.receive_depth as usize {
+            return Err(queue_full("receive", config.receive_depth));
+        }
+        let buffers = Buffers::checked(segments, config.zone, true, keys);
+        endpoint.receives.push_back(Receive {
+            cookie,
+            capacity,
+            quiet,
+            buffers,
+        });
+        if endpoint.is_starved {
+            self.feed(id, to);
+        }
+        Ok(capacity)
+    }
+
+    pub(super) fn post_to_shared_queue(
+        &mut self,
+        id: SharedQueueId,
+        cookie: u64,
+        segments: &[Segment],
+        to: &mut dyn Reporter,
+    ) -> Result<()> {
+        let queue = &mut self.resources.shared_queues[id];
+        let keys = &self.resources.regions.keys;
+        let capacity = keys.check_local(queue.zone, segments, true)?;
+        if queue.receives.len() >= queue.depth as usize {
+            return Err(queue_full("shared receive", queue.depth));
+        }
+        let buffers = Buffers::checked(segments, queue.zone, true, keys);
+        queue.receives.push_back(Receive {
+            cookie,
+            capacity,
+            quiet: false,
+            buffers,
+        });
+        while let queue = &mut self.resources.shared_queues[id]
+            && !queue.receives.is_empty()
+            && let Some(starved) = queue.starved.pop_front()
+        {
+            self.feed(starved, to);
+        }
+        Ok(())
+    }
+
+    /// Lets a message that waited for a receive go on.
+    #[inline(never)]
+    fn feed(&mut self, id: EndpointId, to: &mut dyn Reporter) {
+        self.resources.endpoints[id].is_starved = false;
+        if let Some(index) = self.open_connection(id) {
+            self.drive(index, to, |link, port| link.progress(port).map(|_| true));
+        }
+    }
+}

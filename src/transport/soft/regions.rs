@@ -1,0 +1,184 @@
+//! Registration for the software transports: a key in a table, and nothing pinned.
+
+use rustc_hash::FxHashSet;
+use rustix::rand::{GetRandomFlags, getrandom};
+use smallvec::SmallVec;
+
+use crate::error::{Error, Result};
+use crate::transport::Binding;
+use crate::transport::id::{EndpointId, IdMap, WindowId, ZoneId};
+use crate::transport::keys::{Denial, Grant, KeyTable, Scope};
+use crate::transport::work::Segment;
+
+struct Window {
+    zone: ZoneId,
+    for_endpoint: bool,
+    /// The key of its last binding, which a peer may have invalidated since.
+    key: Option<u32>,
+}
+
+#[derive(Default)]
+pub struct Regions {
+    pub keys: KeyTable,
+    windows: IdMap<WindowId, Window>,
+    /// Kept until a window is bound again, so that an invalidated key is not given to another.
+    window_keys: FxHashSet<u32>,
+    /// Keys that a peer may be using without asking.
+    pub lent: FxHashSet<u32>,
+    random: Vec<u8>,
+}
+
+impl Regions {
+    /// Random, so that a peer cannot guess it, and never 0, which programs take for "none".
+    fn fresh_key(&mut self) -> Result<u32> {
+        loop {
+            if let Some(bytes) = self.random.last_chunk() {
+                let key = u32::from_ne_bytes(*bytes);
+                self.random.truncate(self.random.len() - 4);
+                if key != 0 && self.keys.get(key).is_none() && !self.window_keys.contains(&key) {
+                    return Ok(key);
+                }
+            } else {
+                let mut bytes = [0; 256];
+                let filled =
+                    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+                        .map_err(|error| Error::system("make a random key", error))?;
+                self.random.extend(&bytes[..filled]);
+            }
+        }
+    }
+
+    pub fn register(&mut self, grant: Grant) -> Result<u32> {
+        let key = self.fresh_key()?;
+        self.keys.insert(key, grant);
+        Ok(key)
+    }
+
+    pub fn create_window(&mut self, window: WindowId, zone: ZoneId, for_endpoint: bool) {
+        self.windows.insert(
+            window,
+            Window {
+                zone,
+                for_endpoint,
+                key: None,
+            },
+        );
+    }
+
+    pub fn destroy_window(&mut self, window: WindowId) {
+        self.unbind(window);
+        self.windows.remove(window);
+    }
+
+    fn unbind(&mut self, window: WindowId) {
+        if let Some(key) = self.windows[window].key.take() {
+            self.window_keys.remove(&key);
+            self.keys.remove(key);
+        }
+    }
+
+    pub fn bind(&mut self, endpoint: EndpointId, binding: &Binding) -> Result<u32> {
+        let key = self.fresh_key()?;
+        self.unbind(binding.window);
+        if binding.range.length == 0 {
+            return Ok(0);
+        }
+        let window = &mut self.windows[binding.window];
+        window.key = Some(key);
+        self.window_keys.insert(key);
+        let grant = Grant {
+            address: binding.range.address,
+            length: binding.range.length.into(),
+            zone: window.zone,
+            access: binding.access,
+            scope: if window.for_endpoint {
+                Scope::EndpointWindow(endpoint)
+            } else {
+                Scope::Window
+            },
+        };
+        self.keys.insert(key, grant);
+        Ok(key)
+    }
+
+    /// Closes the windows that served only the peer of `endpoint`, so that its next peer gets none.
+    pub fn close_windows_of(&mut self, endpoint: EndpointId) {
+        for &key in &self.window_keys {
+            if self
+                .keys
+                .get(key)
+                .is_some_and(|grant| grant.scope == Scope::EndpointWindow(endpoint))
+            {
+                self.keys.remove(key);
+            }
+        }
+    }
+
+    pub fn invalidate(
+        &mut self,
+        (zone, endpoint): (ZoneId, EndpointId),
+        key: u32,
+    ) -> std::result::Result<(), Denial> {
+        let grant = self.keys.get(key).ok_or(Denial::UnknownKey)?;
+        match grant.scope {
+            _ if grant.zone != zone => return Err(Denial::OtherZone),
+            Scope::Region => return Err(Denial::NotAWindow),
+            Scope::EndpointWindow(owner) if owner != endpoint => return Err(Denial::OtherZone),
+            Scope::Window | Scope::EndpointWindow(_) => self.keys.remove(key),
+        };
+        Ok(())
+    }
+}
+
+/// The segments of a posted operation. Their LMRs may be freed while it waits.
+#[derive(Debug)]
+pub struct Buffers {
+    segments: SmallVec<[Segment; 2]>,
+    zone: ZoneId,
+    written: bool,
+    checked_at: u64,
+}
+
+impl Buffers {
+    /// For segments that have just passed `KeyTable::check_local`.
+    #[inline(always)]
+    pub fn checked(segments: &[Segment], zone: ZoneId, written: bool, keys: &KeyTable) -> Self {
+        let segments = match *segments {
+            [only] => SmallVec::from_buf_and_len([only, Segment::default()], 1),
+            _ => SmallVec::from_slice(segments),
+        };
+        Self {
+            segments,
+            zone,
+            written,
+            checked_at: keys.epoch(),
+        }
+    }
+
+    pub fn move_to_zone(&mut self, zone: ZoneId) {
+        self.zone = zone;
+        self.checked_at = u64::MAX;
+    }
+
+    /// The segments, if they are all still registered.
+    #[inline(always)]
+    pub fn valid(&mut self, keys: &KeyTable) -> Option<&[Segment]> {
+        (self.checked_at == keys.epoch() || self.check_again(keys)).then_some(&self.segments)
+    }
+
+    /// The segments, if nothing has been freed since `valid` gave them.
+    pub fn still_valid(&self, keys: &KeyTable) -> Option<&[Segment]> {
+        (self.checked_at == keys.epoch()).then_some(&self.segments)
+    }
+
+    #[cold]
+    fn check_again(&mut self, keys: &KeyTable) -> bool {
+        let valid = keys
+            .check_local(self.zone, &self.segments, self.written)
+            .is_ok();
+        if valid {
+            self.checked_at = keys.epoch();
+        }
+        valid
+    }
+}

@@ -1,0 +1,273 @@
+//! Decides which connections are polled, and which signal through their sockets.
+//!
+//! Callers poll only the connections that moved lately, so idle ones cost nothing. Those are awake
+//! while the engine is attended. All others are asleep, and are woken by their sockets.
+
+use std::time::{Duration, Instant};
+
+use super::link::{End, Flow, Link, Rest};
+use super::port::Port;
+use super::{Engine, Phase, Token};
+use crate::error::explain;
+use crate::os::poller::Ready;
+use crate::transport::id::EndpointId;
+use crate::transport::{Ending, Reporter};
+
+/// A connection is no longer polled once others have moved for this long without it.
+const STALE_AFTER: Duration = Duration::from_millis(2);
+const MAX_RECENT: usize = 64;
+/// Of those, how many may cost a system call each time.
+const MAX_RECENT_COSTLY: usize = 8;
+
+impl Engine {
+    pub(super) fn open_connection(&self, endpoint: EndpointId) -> Option<usize> {
+        let index = self.resources.endpoints[endpoint].connection?;
+        (self.connections[index].phase == Phase::Open(endpoint)).then_some(index)
+    }
+
+    /// Runs `work` on an open connection and deals with what follows. The connection may be gone
+    /// afterwards. `work` says, and this repeats, whether anything moved.
+    #[inline(always)]
+    pub(super) fn drive(
+        &mut self,
+        index: usize,
+        to: &mut dyn Reporter,
+        work: impl FnOnce(&mut dyn Link, &mut Port<'_>) -> Flow<bool>,
+    ) -> bool {
+        let connection = &mut self.connections[index];
+        let Phase::Open(id) = connection.phase else {
+            return false;
+        };
+        let mut port = self.resources.port(id, to);
+        match work(&mut *connection.link, &mut port) {
+            Ok(false) => return false,
+            Ok(true) if port.endpoint.is_finishing && port.endpoint.requests.count() == 0 => {
+                self.finish_now(id, to);
+            }
+            Ok(true) => {
+                connection.has_moved = true;
+                if !connection.is_awake {
+                    self.after_work_on_sleeper(index, to);
+                }
+            }
+            Err(end) => self.end(index, end, to),
+        }
+        true
+    }
+
+    #[cold]
+    fn finish_now(&mut self, id: EndpointId, to: &mut dyn Reporter) {
+        self.release(id, None, to);
+        to.ended(id, Ending::Disconnected, "we disconnected", &[]);
+    }
+
+    /// Brings one endpoint up to date, whether or not it is being polled.
+    pub(super) fn catch_up(&mut self, id: EndpointId, to: &mut dyn Reporter) {
+        if let Some(index) = self.open_connection(id) {
+            self.drive(index, to, |link, port| link.outflow(port).map(|_| true));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_recent(&mut self, to: &mut dyn Reporter) -> bool {
+        let mut moved = false;
+        // A connection that ends leaves the list, and makes us pass over one other, this once.
+        let mut place = 0;
+        while let Some(&index) = self.recent.get(place) {
+            moved |= self.drive(index, to, |link, port| link.progress(port));
+            place += 1;
+        }
+        moved
+    }
+
+    /// A sleeper that was worked on must be polled from now on, or put properly to sleep again.
+    #[inline(never)]
+    pub(super) fn after_work_on_sleeper(&mut self, index: usize, to: &mut dyn Reporter) {
+        if self.make_recent(index) && self.is_attended {
+            self.wake(index);
+        } else if !self.put_to_sleep(index, to) {
+            self.poller
+                .set_alarm(Token::Connection(index).encode(), Instant::now());
+        }
+    }
+
+    /// Says whether there was room.
+    fn make_recent(&mut self, index: usize) -> bool {
+        if self.connections[index].is_recent {
+            return true;
+        }
+        let is_costly = |index: &usize| !self.connections[*index].link.is_cheap_to_poll();
+        let has_room = self.recent.len() < MAX_RECENT
+            && (!is_costly(&index)
+                || self.recent.iter().filter(|index| is_costly(index)).count() < MAX_RECENT_COSTLY);
+        if has_room {
+            self.connections[index].is_recent = true;
+            self.recent.push(index);
+        }
+        has_room
+    }
+
+    fn wake(&mut self, index: usize) {
+        let connection = &mut self.connections[index];
+        if !std::mem::replace(&mut connection.is_awake, true) {
+            connection.link.wake();
+            // If this fails, so will the next try, when it can be reported.
+            let _ = self.update_interest(index);
+        }
+    }
+
+    /// Says whether the connection is now asleep, or gone.
+    fn put_to_sleep(&mut self, index: usize, to: &mut dyn Reporter) -> bool {
+        let connection = &mut self.connections[index];
+        let Phase::Open(id) = connection.phase else {
+            return true;
+        };
+        let mut port = self.resources.port(id, to);
+        let outcome = connection.link.rest(&mut port);
+        let is_finished = port.endpoint.is_finishing && port.endpoint.requests.count() == 0;
+        match outcome {
+            Ok(_) if is_finished => self.finish_now(id, to),
+            Ok(Rest::Busy) => return false,
+            Ok(Rest::Asleep(due)) => {
+                connection.is_awake = false;
+                if let Some(due) = due {
+                    self.poller
+                        .set_alarm(Token::Connection(index).encode(), due);
+                }
+                if let Err(end) = self.update_interest(index) {
+                    self.end(index, end, to);
+                }
+            }
+            Err(end) => self.end(index, end, to),
+        }
+        true
+    }
+
+    pub(super) fn update_interest(&mut self, index: usize) -> Flow<()> {
+        let connection = &mut self.connections[index];
+        let wanted = match connection.phase {
+            // Whatever happens meanwhile is found out when the program answers.
+            Phase::Offered => Default::default(),
+            _ => connection.link.interest(),
+        };
+        let token = Token::Connection(index).encode();
+        self.poller
+            .change(connection.link.socket(), token, connection.interest, wanted)
+            .map_err(|error| End::broken(explain("watch a socket", &error)))?;
+        connection.interest = wanted;
+        Ok(())
+    }
+
+    pub(super) fn wake_recent(&mut self) {
+        self.is_attended = true;
+        for place in 0..self.recent.len() {
+            self.wake(self.recent[place]);
+        }
+    }
+
+    pub(super) fn rest_recent(&mut self, to: &mut dyn Reporter) -> bool {
+        // Backwards, since a connection that ends leaves the list.
+        for place in (0..self.recent.len()).rev() {
+            let index = self.recent[place];
+            if self.connections[index].is_awake && !self.put_to_sleep(index, to) {
+                return false;
+            }
+        }
+        self.is_attended = false;
+        true
+    }
+
+    pub(super) fn service_all(&mut self, to: &mut dyn Reporter) {
+        self.is_attended = true;
+        let ready = self.poller.ready();
+        let now = Instant::now();
+        // Connections first: the others make new ones, which could take over an index in this batch.
+        for event in &ready {
+            let (Ready::Descriptor(token) | Ready::Alarm(token)) = *event;
+            if let Token::Connection(index) = Token::decode(token)
+                && self.connections.contains(index)
+            {
+                self.service_connection(index, matches!(event, Ready::Alarm(_)), now, to);
+            }
+        }
+        for Ready::Descriptor(token) | Ready::Alarm(token) in ready {
+            match Token::decode(token) {
+                Token::Connection(_) => {}
+                Token::Listener(listener) => self.take_calls(listener, now, to),
+                Token::Attempt(endpoint) => self.continue_attempt(endpoint, now, to),
+            }
+        }
+        self.inspect_recent(now, to);
+    }
+
+    fn service_connection(
+        &mut self,
+        index: usize,
+        is_alarm: bool,
+        now: Instant,
+        to: &mut dyn Reporter,
+    ) {
+        match self.connections[index].phase {
+            Phase::Open(_) => {
+                self.drive(index, to, |link, port| {
+                    if is_alarm {
+                        link.progress(port)?;
+                        link.inspect(port, now)?;
+                    } else {
+                        link.on_ready(port)?;
+                    }
+                    Ok(true)
+                });
+            }
+            Phase::Offered => {}
+            Phase::Parting if is_alarm => self.drop_connection(index),
+            Phase::Parting => self.part(index),
+            _ if is_alarm => {
+                let cause = "the handshake stalled for longer than UDAPL_HANDSHAKE_TIMEOUT";
+                self.end(index, End::new(Ending::TimedOut, cause), to);
+            }
+            _ => self.shake_hands(index, to),
+        }
+    }
+
+    /// Runs the timers of the awake connections, and stops polling the stale ones.
+    fn inspect_recent(&mut self, now: Instant, to: &mut dyn Reporter) {
+        let mut latest = None;
+        for place in (0..self.recent.len()).rev() {
+            let index = self.recent[place];
+            if self.connections[index].is_awake {
+                self.drive(index, to, |link, port| {
+                    let moved = link.progress(port)?;
+                    link.inspect(port, now)?;
+                    Ok(moved || port.endpoint.is_finishing)
+                });
+            }
+            let Some(connection) = self.connections.get_mut(index).filter(|it| it.is_recent) else {
+                continue;
+            };
+            if std::mem::take(&mut connection.has_moved) {
+                connection.last_moved = now;
+            }
+            latest = latest.max(Some(connection.last_moved));
+            if let Err(end) = self.update_interest(index) {
+                self.end(index, end, to);
+            }
+        }
+        for place in (0..self.recent.len()).rev() {
+            let index = self.recent[place];
+            let connection = &self.connections[index];
+            let is_stale = latest > Some(connection.last_moved + STALE_AFTER);
+            if is_stale && (!connection.is_awake || self.put_to_sleep(index, to)) {
+                self.forget_recent(index);
+            }
+        }
+    }
+
+    pub(super) fn forget_recent(&mut self, index: usize) {
+        if let Some(connection) = self.connections.get_mut(index)
+            && std::mem::take(&mut connection.is_recent)
+        {
+            self.recent.retain(|recent| *recent != index);
+        }
+    }
+}
