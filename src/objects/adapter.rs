@@ -1,0 +1,130 @@
+//! An IA's lock, and what it guards.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::thread::JoinHandle;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Objects;
+use super::handle::Issued;
+use crate::os::mappings::Mappings;
+use crate::transport::{Limits, Transport};
+
+/// Outlives its IA and is used again for another, so that a thread which races with
+/// `dat_ia_close` still has a lock to take.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Adapter {
+    /// Threads that found the lock taken. Pollers step aside for them.
+    queued: AtomicU32,
+    state: Mutex<Option<State>>,
+}
+
+pub struct State {
+    pub transport: Box<dyn Transport>,
+    pub objects: Objects,
+    pub limits: Limits,
+    pub name: String,
+    pub mappings: Mappings,
+    pub thread: Option<JoinHandle<()>>,
+    /// Where `dat_psp_create_any` looks next.
+    pub next_qualifier: u64,
+    pub handle: Option<Issued>,
+    /// Tells this IA from others that have had, or will have, the same `Adapter`.
+    pub serial: u64,
+}
+
+pub fn next_serial() -> u64 {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    SERIAL.fetch_add(1, Relaxed)
+}
+
+/// The lock of an open IA.
+pub struct Locked(MutexGuard<'static, Option<State>>);
+
+/// A way back to an IA after letting go of its lock.
+#[derive(Clone, Copy)]
+pub struct Unlocked {
+    adapter: &'static Adapter,
+    serial: u64,
+}
+
+impl Adapter {
+    #[inline(always)]
+    pub fn lock(&'static self) -> Option<Locked> {
+        let guard = self
+            .state
+            .try_lock()
+            .unwrap_or_else(|| self.queue_for_lock());
+        guard.is_some().then_some(Locked(guard))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn queue_for_lock(&'static self) -> MutexGuard<'static, Option<State>> {
+        self.queued.fetch_add(1, Relaxed);
+        let guard = self.state.lock();
+        self.queued.fetch_sub(1, Relaxed);
+        guard
+    }
+
+    pub fn open(&'static self, state: State) -> Locked {
+        let mut guard = self.state.lock();
+        *guard = Some(state);
+        Locked(guard)
+    }
+}
+
+impl Locked {
+    #[inline(always)]
+    pub fn way_back(&self) -> Unlocked {
+        Unlocked {
+            adapter: self.objects.issuer.adapter,
+            serial: self.serial,
+        }
+    }
+
+    #[inline(always)]
+    pub fn unlock(self) -> Unlocked {
+        self.way_back()
+    }
+
+    /// Takes the state away. Threads that come back find the IA closed.
+    pub fn close(mut self) -> State {
+        self.0.take().expect("a locked IA is open")
+    }
+}
+
+impl Unlocked {
+    /// `None` if the IA has been closed meanwhile.
+    #[inline(always)]
+    pub fn lock(self) -> Option<Locked> {
+        self.adapter
+            .lock()
+            .filter(|locked| locked.serial == self.serial)
+    }
+
+    #[inline(always)]
+    pub fn is_wanted(self) -> bool {
+        self.adapter.queued.load(Relaxed) != 0
+    }
+}
+
+impl Deref for Locked {
+    type Target = State;
+
+    #[inline(always)]
+    fn deref(&self) -> &State {
+        // SAFETY: a `Locked` is made only around `Some`, and `close` consumes it.
+        unsafe { self.0.as_ref().unwrap_unchecked() }
+    }
+}
+
+impl DerefMut for Locked {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut State {
+        // SAFETY: as for `deref`.
+        unsafe { self.0.as_mut().unwrap_unchecked() }
+    }
+}

@@ -1,0 +1,372 @@
+//! The handle table.
+//!
+//! A handle is the address of a slot whose first word is the provider's function table, because
+//! registries and MPI libraries jump through it. Slots are never unmapped, keep that word when they
+//! are freed, and are reused oldest first, so a stale handle reaches us and is refused.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
+
+use super::adapter::{Adapter, Locked};
+use crate::error::{Detail, Error, Kind, Result};
+use crate::os::fork;
+use crate::transport::id::Id;
+
+/// Address space for this many handles is reserved, and made usable a step at a time.
+const CAPACITY: usize = 1 << 22;
+const STEP_BYTES: usize = 1 << 16;
+/// A freed slot is not reused before this many others have been freed after it.
+const QUARANTINE: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Handle(usize);
+
+/// The values are those of `DAT_HANDLE_TYPE`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum HandleKind {
+    Cr,
+    Ep,
+    Evd,
+    Ia,
+    Lmr,
+    Psp,
+    Pz,
+    Rmr,
+    Rsp,
+    Cno,
+    Srq,
+    Csp,
+}
+
+impl HandleKind {
+    const ALL: [(Self, Detail, &'static str); 12] = [
+        (Self::Cr, Detail::HandleCr, "connection request"),
+        (Self::Ep, Detail::HandleEp, "EP"),
+        (Self::Evd, Detail::HandleArgument(1), "EVD"),
+        (Self::Ia, Detail::HandleIa, "IA"),
+        (Self::Lmr, Detail::HandleLmr, "LMR"),
+        (Self::Psp, Detail::HandlePsp, "PSP"),
+        (Self::Pz, Detail::HandlePz, "PZ"),
+        (Self::Rmr, Detail::HandleRmr, "RMR"),
+        (Self::Rsp, Detail::HandleRsp, "RSP"),
+        (Self::Cno, Detail::HandleCno, "CNO"),
+        (Self::Srq, Detail::HandleSrq, "SRQ"),
+        (Self::Csp, Detail::HandleCsp, "CSP"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].2
+    }
+
+    fn detail(self) -> Detail {
+        Self::ALL[self as usize].1
+    }
+}
+
+/// Changed only under the lock of the adapter that it names, or is about to name.
+#[repr(C, align(32))]
+struct Slot {
+    provider_table: AtomicUsize,
+    /// Null while the slot is free.
+    adapter: AtomicPtr<Adapter>,
+    kind: AtomicU32,
+    index: AtomicU32,
+    context: AtomicU64,
+}
+
+static BASE: AtomicUsize = AtomicUsize::new(0);
+/// The bytes of the slots that have ever been given out.
+static USED: AtomicUsize = AtomicUsize::new(0);
+static STOCK: Mutex<Stock> = Mutex::new(Stock {
+    slots: VecDeque::new(),
+    adapters: Vec::new(),
+});
+
+/// What has been freed and can be used again.
+struct Stock {
+    slots: VecDeque<Handle>,
+    adapters: Vec<&'static Adapter>,
+}
+
+fn stock() -> MutexGuard<'static, Stock> {
+    STOCK.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Stock {
+    fn take_slot(&mut self) -> Result<Handle> {
+        let used = USED.load(Relaxed);
+        let is_full = used == CAPACITY * size_of::<Slot>();
+        if (self.slots.len() > QUARANTINE || is_full)
+            && let Some(oldest) = self.slots.pop_front()
+        {
+            return Ok(oldest);
+        }
+        if is_full {
+            let cause = format!("this process already has {CAPACITY} DAT objects");
+            return Err(Error::exhausted(Detail::ResourceMemory, cause));
+        }
+        let address = base()? + used;
+        if used.is_multiple_of(STEP_BYTES) {
+            // SAFETY: the step lies in our reservation, past every slot in use.
+            unsafe {
+                mprotect(
+                    address as _,
+                    STEP_BYTES,
+                    MprotectFlags::READ | MprotectFlags::WRITE,
+                )
+            }
+            .map_err(|error| Error::system("grow the handle table", error))?;
+        }
+        USED.store(used + size_of::<Slot>(), Release);
+        Ok(Handle(address))
+    }
+}
+
+/// Called with the stock locked.
+fn base() -> Result<usize> {
+    if BASE.load(Relaxed) == 0 {
+        let (size, flags) = (
+            CAPACITY * size_of::<Slot>(),
+            MapFlags::PRIVATE | MapFlags::NORESERVE,
+        );
+        // SAFETY: a new mapping, wherever the kernel likes.
+        let base = unsafe { mmap_anonymous(std::ptr::null_mut(), size, ProtFlags::empty(), flags) }
+            .map_err(|error| Error::system("reserve the handle table", error))?;
+        BASE.store(base as usize, Relaxed);
+    }
+    Ok(BASE.load(Relaxed))
+}
+
+impl Handle {
+    pub const NULL: Self = Self(0);
+
+    #[inline(always)]
+    pub fn from_pointer(pointer: *const c_void) -> Self {
+        Self(pointer as usize)
+    }
+
+    #[inline(always)]
+    pub fn pointer(self) -> *mut c_void {
+        self.0 as _
+    }
+
+    pub fn is_null(self) -> bool {
+        self == Self::NULL
+    }
+
+    /// Whether this is, or once was, one of our handles. Reads nothing through it.
+    #[inline(always)]
+    pub fn is_ours(self) -> bool {
+        self.slot().is_some()
+    }
+
+    #[inline(always)]
+    fn slot(self) -> Option<&'static Slot> {
+        let used = USED.load(Acquire);
+        let is_slot = self.0.wrapping_sub(BASE.load(Relaxed)) < used
+            && self.0.is_multiple_of(size_of::<Slot>());
+        // SAFETY: slots below `USED` stay mapped for ever, and any bits are valid for atomics.
+        is_slot.then(|| unsafe { &*(self.0 as *const Slot) })
+    }
+
+    /// Locks the IA of a live handle of any kind.
+    #[inline(always)]
+    fn lock_slot(self) -> Option<(Locked, &'static Slot)> {
+        let slot = self.slot()?;
+        // SAFETY: the pointer is null or from a `&'static Adapter`.
+        let adapter = unsafe { slot.adapter.load(Acquire).as_ref() }?;
+        let locked = adapter.lock()?;
+        // The object may have been freed while we waited.
+        std::ptr::eq(slot.adapter.load(Relaxed), adapter).then_some((locked, slot))
+    }
+
+    /// Locks the object's IA, and gives the object's id.
+    #[inline(always)]
+    pub(super) fn lock<I: Id>(self, kind: HandleKind) -> Result<(Locked, I)> {
+        match self.lock_slot() {
+            Some((locked, slot)) if slot.kind.load(Relaxed) == kind as u32 => {
+                Ok((locked, I::from_index(slot.index.load(Relaxed) as usize)))
+            }
+            _ => Err(self.refuse(kind, kind.detail())),
+        }
+    }
+
+    pub(super) fn lock_ia(self) -> Result<Locked> {
+        self.lock::<super::CrId>(HandleKind::Ia)
+            .map(|(locked, _)| locked)
+    }
+
+    /// Locks the IA of an object of any kind, and gives the object's kind and index.
+    pub(super) fn lock_any(self) -> Result<(Locked, HandleKind, usize)> {
+        let (locked, slot) = self.lock_slot().ok_or_else(|| self.refuse_any())?;
+        let kind = HandleKind::ALL[slot.kind.load(Relaxed) as usize].0;
+        Ok((locked, kind, slot.index.load(Relaxed) as usize))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refuse(self, wanted: HandleKind, detail: Detail) -> Error {
+        let cause = format!(
+            "needs a live {} of the same IA, but {}",
+            wanted.name(),
+            self.describe()
+        );
+        Error::new(Kind::InvalidHandle, detail, cause)
+    }
+
+    #[cold]
+    fn refuse_any(self) -> Error {
+        Error::new(
+            Kind::InvalidHandle,
+            Detail::HandleArgument(1),
+            self.describe(),
+        )
+    }
+
+    fn describe(self) -> String {
+        match self.slot() {
+            None if self.is_null() => "the handle is null".into(),
+            None => format!("{self:?} is not a handle of this provider"),
+            Some(slot) if slot.adapter.load(Relaxed).is_null() => {
+                format!("{self:?} has been freed, or was inherited through fork")
+            }
+            Some(slot) => format!(
+                "{self:?} is a live {}",
+                HandleKind::ALL[slot.kind.load(Relaxed) as usize].2
+            ),
+        }
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:#x}", self.0)
+    }
+}
+
+pub fn kind(handle: Handle) -> Result<HandleKind> {
+    handle.lock_any().map(|(_, kind, _)| kind)
+}
+
+pub fn set_context(handle: Handle, context: u64) -> Result<()> {
+    let (_locked, slot) = handle.lock_slot().ok_or_else(|| handle.refuse_any())?;
+    slot.context.store(context, Relaxed);
+    Ok(())
+}
+
+pub fn context(handle: Handle) -> Result<u64> {
+    let (_locked, slot) = handle.lock_slot().ok_or_else(|| handle.refuse_any())?;
+    Ok(slot.context.load(Relaxed))
+}
+
+/// Makes and resolves the handles of one IA, under its lock.
+#[derive(Clone, Copy)]
+pub(super) struct Issuer {
+    pub adapter: &'static Adapter,
+    pub provider_table: usize,
+}
+
+impl Issuer {
+    pub fn new(provider_table: usize) -> Self {
+        static HANDLERS: std::sync::Once = std::sync::Once::new();
+        HANDLERS.call_once(|| fork::on_fork(before_fork, in_parent, in_child));
+        let adapter = stock()
+            .adapters
+            .pop()
+            .unwrap_or_else(|| Box::leak(Box::default()));
+        Self {
+            adapter,
+            provider_table,
+        }
+    }
+
+    /// The IA has closed, and every handle of it has been freed.
+    pub fn retire(self) {
+        stock().adapters.push(self.adapter);
+    }
+
+    pub fn issue(self, kind: HandleKind, id: impl Id) -> Result<Issued> {
+        let handle = stock().take_slot()?;
+        let slot = handle.slot().expect("a slot from stock is in the table");
+        slot.provider_table.store(self.provider_table, Relaxed);
+        slot.kind.store(kind as u32, Relaxed);
+        slot.index.store(id.index() as u32, Relaxed);
+        slot.context.store(0, Relaxed);
+        slot.adapter
+            .store(std::ptr::from_ref(self.adapter).cast_mut(), Release);
+        Ok(Issued(handle))
+    }
+
+    pub fn find<I: Id>(self, handle: Handle, kind: HandleKind) -> Option<I> {
+        let slot = handle.slot()?;
+        let matches = std::ptr::eq(slot.adapter.load(Acquire), self.adapter)
+            && slot.kind.load(Relaxed) == kind as u32;
+        matches.then(|| I::from_index(slot.index.load(Relaxed) as usize))
+    }
+
+    /// The id of an object of this IA that a call names beside its main one.
+    pub fn resolve<I: Id>(self, handle: Handle, kind: HandleKind) -> Result<I> {
+        self.resolve_as(handle, kind, kind.detail())
+    }
+
+    pub fn resolve_as<I: Id>(self, handle: Handle, kind: HandleKind, detail: Detail) -> Result<I> {
+        self.find(handle, kind)
+            .ok_or_else(|| handle.refuse(kind, detail))
+    }
+}
+
+/// Owns a handle, which is invalid once this is dropped. Drop it under the IA's lock.
+#[derive(Debug)]
+pub(super) struct Issued(Handle);
+
+impl Issued {
+    #[inline(always)]
+    pub fn get(&self) -> Handle {
+        self.0
+    }
+}
+
+impl Drop for Issued {
+    fn drop(&mut self) {
+        if let Some(slot) = self.0.slot() {
+            slot.adapter.store(std::ptr::null_mut(), Release);
+            stock().slots.push_back(self.0);
+        }
+    }
+}
+
+thread_local! {
+    static HELD_OVER_FORK: RefCell<Option<MutexGuard<'static, Stock>>> = const { RefCell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    let _ = HELD_OVER_FORK.try_with(|held| held.replace(Some(stock())));
+}
+
+extern "C" fn in_parent() {
+    let _ = HELD_OVER_FORK.try_with(RefCell::take);
+}
+
+/// The parent's adapters have no threads here, and may be locked for ever: cut every way to them.
+extern "C" fn in_child() {
+    if let Ok(Some(mut stock)) = HELD_OVER_FORK.try_with(RefCell::take) {
+        stock.adapters.clear();
+    }
+    let base = BASE.load(Relaxed);
+    for address in (base..base + USED.load(Relaxed)).step_by(size_of::<Slot>()) {
+        if let Some(slot) = Handle(address).slot()
+            && !slot.adapter.load(Relaxed).is_null()
+        {
+            slot.adapter.store(std::ptr::null_mut(), Relaxed);
+        }
+    }
+}

@@ -1,0 +1,430 @@
+//! Who moves an IA's bytes, and how its threads sleep and wake.
+//!
+//! A caller inside a poll or a wait does the work itself. A waiter that has spun in vain sleeps:
+//! the first as *leader*, on the transport's descriptor, and any others as *followers*, until they
+//! are signalled. The IA's own thread, the *keeper*, covers for the rest of the time. It sleeps on
+//! the descriptor when there is no leader, and while callers poll it only looks in once a tick to
+//! see whether they still do.
+//!
+//! Every decision to sleep is made under the IA's lock, and every wake-up is sent under it to a
+//! futex ticket or a descriptor that remembers it, so none is lost.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::adapter::{Locked, State, Unlocked};
+use super::{CnoId, Objects};
+use crate::error::{Detail, Error, Kind, Result};
+use crate::os::fork::Private;
+use crate::os::wakeup::{Bell, Signal, Timer, sleep_until_readable};
+use crate::settings;
+use crate::transport::Outflow;
+use crate::transport::id::QueueId;
+
+const TICK: Duration = Duration::from_millis(1);
+/// This many polls in a row, or in a tick, mean that the program is polling.
+const POLLING: u32 = 16;
+/// After this many empty polls a caller looks at the descriptor, and lets other processes run.
+const POLLS_PER_SERVICE: u32 = 256;
+
+/// How long a disconnect waits for posted requests to leave: about as long as the reference.
+const LINGER: Duration = Duration::from_millis(250);
+/// The same, when they only wait for the peer to post a receive.
+const LINGER_STALLED: Duration = Duration::from_millis(10);
+
+/// Where the waiters of one EVD or CNO sleep. Only changed under the IA's lock.
+#[derive(Debug, Default)]
+pub struct Parking {
+    signal: Signal,
+    followers: AtomicU32,
+    /// The object has gone.
+    is_closed: AtomicBool,
+}
+
+/// Shared with the sleepers, so that a close cannot pull the descriptors from under them.
+struct Alarms {
+    keeper: Timer,
+    leader: Private<Bell>,
+}
+
+pub struct Progress {
+    /// Polls since the keeper last looked.
+    polls: u32,
+    /// Polls in a row that found nothing.
+    empty_polls: u32,
+    /// The transport has been told to expect polling.
+    is_attended: bool,
+    is_software: bool,
+    spin: Duration,
+    leader: Option<Arc<Parking>>,
+    is_leader_rung: bool,
+    /// Someone has become leader since the keeper last looked.
+    was_led: bool,
+    followers: u32,
+    keeper_watches: bool,
+    is_timer_set: bool,
+    /// The CNO whose agent the keeper is calling.
+    pub agent_running: Option<CnoId>,
+    alarms: Arc<Alarms>,
+}
+
+impl Progress {
+    pub fn new(is_software: bool) -> Result<Self> {
+        let alarms = Alarms {
+            keeper: Timer::new().map_err(|error| Error::system("make a timer", error))?,
+            leader: Private::new(
+                Bell::new().map_err(|error| Error::system("make an eventfd", error))?,
+            ),
+        };
+        Ok(Self {
+            polls: 0,
+            empty_polls: 0,
+            is_attended: false,
+            is_software,
+            spin: Duration::from_micros(
+                settings::SPIN_US.number().unwrap_or(0).min(u32::MAX.into()),
+            ),
+            leader: None,
+            is_leader_rung: false,
+            was_led: false,
+            followers: 0,
+            keeper_watches: false,
+            is_timer_set: false,
+            agent_running: None,
+            alarms: Arc::new(alarms),
+        })
+    }
+
+    /// Has the keeper look in now.
+    pub fn call_keeper(&mut self) {
+        self.is_timer_set = true;
+        self.alarms.keeper.set(Some(Duration::ZERO));
+    }
+
+    fn keep_ticking(&mut self) {
+        if !std::mem::replace(&mut self.is_timer_set, true) {
+            self.alarms.keeper.set(Some(TICK));
+        }
+    }
+
+    /// Wakes whoever sleeps there. A waiter that is still spinning needs nothing.
+    #[inline]
+    pub fn wake(&mut self, parking: &Arc<Parking>) {
+        if parking.followers.load(Relaxed) != 0 {
+            parking.signal.raise();
+        }
+        if self
+            .leader
+            .as_ref()
+            .is_some_and(|leader| Arc::ptr_eq(leader, parking))
+            && !std::mem::replace(&mut self.is_leader_rung, true)
+        {
+            self.alarms.leader.ring();
+        }
+    }
+
+    /// Ends every wait there with `Kind::Abort`.
+    pub fn close(&mut self, parking: &Arc<Parking>) {
+        parking.is_closed.store(true, Relaxed);
+        self.wake(parking);
+    }
+}
+
+impl State {
+    /// A caller's look at the transport.
+    #[inline(always)]
+    pub fn poll(&mut self, queue: Option<QueueId>) {
+        let moved = self.transport.poll(queue, &mut self.objects);
+        let progress = &mut self.objects.progress;
+        progress.polls = progress.polls.wrapping_add(1);
+        if moved {
+            progress.empty_polls = 0;
+        }
+    }
+
+    fn attend(&mut self) {
+        let progress = &mut self.objects.progress;
+        if progress.is_software && !progress.is_attended {
+            progress.is_attended = true;
+            progress.keep_ticking();
+            self.transport.attend();
+        }
+    }
+
+    /// For callers. The keeper sets its own timer.
+    fn service(&mut self) {
+        self.transport.service(&mut self.objects);
+        let progress = &mut self.objects.progress;
+        if progress.is_software {
+            progress.keep_ticking();
+        }
+    }
+
+    fn rest(&mut self) -> bool {
+        let rested = self.transport.rest(&mut self.objects);
+        // After a failure some connections may be asleep, so the next poller attends afresh. The
+        // caller keeps trying, or leaves the keeper ticking.
+        self.objects.progress.is_attended = false;
+        self.objects.progress.empty_polls = 0;
+        rested
+    }
+}
+
+impl Locked {
+    /// Lets go of the lock after a poll that found nothing for the caller.
+    #[inline(always)]
+    pub fn leave_empty_handed(mut self) -> Unlocked {
+        let progress = &mut self.objects.progress;
+        progress.empty_polls = progress.empty_polls.wrapping_add(1);
+        let empty_polls = progress.empty_polls;
+        let is_time_to_yield = empty_polls.is_multiple_of(POLLING) && self.keep_house(empty_polls);
+        let unlocked = self.unlock();
+        if is_time_to_yield || unlocked.is_wanted() {
+            // With more processes than cores, the one that we wait for may need this core.
+            std::thread::yield_now();
+        }
+        unlocked
+    }
+
+    #[inline(never)]
+    fn keep_house(&mut self, empty_polls: u32) -> bool {
+        self.attend();
+        let is_due = empty_polls.is_multiple_of(POLLS_PER_SERVICE);
+        if is_due {
+            self.service();
+        }
+        is_due
+    }
+}
+
+/// What a waiter waits for.
+pub trait Awaited {
+    fn is_ready(&self, objects: &Objects) -> bool;
+    /// The completion queue to poll next.
+    fn next_queue(&mut self, objects: &Objects) -> Option<QueueId>;
+    /// The waiter is about to sleep for the first time.
+    fn before_sleep(&mut self, state: &mut State);
+}
+
+fn aborted() -> Error {
+    Error::new(
+        Kind::Abort,
+        Detail::None,
+        "the object was freed, or its IA closed, during the wait",
+    )
+}
+
+/// Returns, with the lock, once `awaited` is ready or the time is up.
+#[inline(always)]
+pub fn wait(
+    mut ia: Locked,
+    parking: &Arc<Parking>,
+    timeout: Option<Duration>,
+    awaited: &mut impl Awaited,
+) -> Result<Locked> {
+    let started = Instant::now();
+    let spin = timeout.map_or(ia.objects.progress.spin, |timeout| {
+        timeout.min(ia.objects.progress.spin)
+    });
+    if !spin.is_zero() {
+        ia.attend();
+        for round in 1u32.. {
+            let unlocked = ia.leave_empty_handed();
+            let is_over = round.is_multiple_of(POLLING) && started.elapsed() >= spin;
+            ia = unlocked
+                .lock()
+                .filter(|_| !parking.is_closed.load(Relaxed))
+                .ok_or_else(aborted)?;
+            let queue = awaited.next_queue(&ia.objects);
+            ia.poll(queue);
+            if awaited.is_ready(&ia.objects) {
+                return Ok(ia);
+            }
+            if is_over || round == u32::MAX - 1 {
+                break;
+            }
+        }
+    }
+    sleep_until_ready(
+        ia,
+        parking,
+        timeout.map(|timeout| started + timeout),
+        awaited,
+    )
+}
+
+#[inline(never)]
+fn sleep_until_ready(
+    mut ia: Locked,
+    parking: &Arc<Parking>,
+    deadline: Option<Instant>,
+    awaited: &mut dyn Awaited,
+) -> Result<Locked> {
+    let time_left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    if time_left() != Some(Duration::ZERO) {
+        awaited.before_sleep(&mut ia);
+    }
+    loop {
+        let limit = time_left();
+        if awaited.is_ready(&ia.objects) || limit == Some(Duration::ZERO) {
+            return Ok(ia);
+        }
+        let back = if !ia.rest() {
+            ia.poll(None);
+            ia.leave_empty_handed().lock()
+        } else if awaited.is_ready(&ia.objects) {
+            return Ok(ia);
+        } else if ia.objects.progress.leader.is_none() {
+            lead(ia, parking, limit)
+        } else {
+            follow(ia, parking, limit)
+        };
+        ia = back
+            .filter(|_| !parking.is_closed.load(Relaxed))
+            .ok_or_else(aborted)?;
+    }
+}
+
+fn lead(mut ia: Locked, parking: &Arc<Parking>, limit: Option<Duration>) -> Option<Locked> {
+    let transport = ia.transport.descriptor().as_raw_fd();
+    let progress = &mut ia.objects.progress;
+    progress.leader = Some(parking.clone());
+    progress.was_led = true;
+    let alarms = progress.alarms.clone();
+    let unlocked = ia.unlock();
+    sleep_until_readable([transport, alarms.leader.as_fd().as_raw_fd()], limit);
+
+    let mut ia = unlocked.lock()?;
+    let progress = &mut ia.objects.progress;
+    progress.leader = None;
+    if std::mem::take(&mut progress.is_leader_rung) {
+        alarms.leader.clear();
+    }
+    if !progress.keeper_watches {
+        // We may not be back, and then someone has to watch the descriptor.
+        match progress.followers {
+            0 => progress.keep_ticking(),
+            _ => progress.call_keeper(),
+        }
+    }
+    ia.service();
+    Some(ia)
+}
+
+fn follow(mut ia: Locked, parking: &Parking, limit: Option<Duration>) -> Option<Locked> {
+    ia.objects.progress.followers += 1;
+    parking.followers.fetch_add(1, Relaxed);
+    let ticket = parking.signal.ticket();
+    let unlocked = ia.unlock();
+    parking.signal.sleep(ticket, limit);
+
+    let mut ia = unlocked.lock()?;
+    parking.followers.fetch_sub(1, Relaxed);
+    ia.objects.progress.followers -= 1;
+    Some(ia)
+}
+
+/// Gives posted requests a moment to leave before a disconnect, without holding up other threads.
+/// `None` if the IA was closed meanwhile.
+pub fn linger(mut ia: Locked, mut outflow: impl FnMut(&mut State) -> Outflow) -> Option<Locked> {
+    let started = Instant::now();
+    loop {
+        let waited = started.elapsed();
+        match outflow(&mut ia) {
+            Outflow::Moving if waited < LINGER => {}
+            Outflow::Stalled if waited < LINGER_STALLED => {}
+            _ => return Some(ia),
+        }
+        // The peer may be another endpoint of this IA.
+        ia.service();
+        ia = pause(ia, waited)?;
+    }
+}
+
+/// Lets go of the lock for a moment, in a wait that has lasted `waited` and nothing will signal.
+pub fn pause(ia: Locked, waited: Duration) -> Option<Locked> {
+    let unlocked = ia.unlock();
+    if waited < TICK {
+        std::thread::yield_now();
+    } else {
+        std::thread::sleep(TICK / 10);
+    }
+    unlocked.lock()
+}
+
+/// The body of an IA's thread. Returns when the IA has closed.
+pub fn keep(ia: Unlocked) {
+    // A bug must not silently end the progress that the program counts on.
+    while catch_unwind(AssertUnwindSafe(
+        || while ia.lock().is_some_and(keep_once) {},
+    ))
+    .is_err()
+    {
+        log::error!("the adapter's thread met a bug, and carries on");
+        std::thread::sleep(100 * TICK);
+    }
+}
+
+/// Says whether the IA is still open.
+fn keep_once(mut ia: Locked) -> bool {
+    let state = &mut *ia;
+    state.objects.progress.agent_running = None;
+    state.transport.service(&mut state.objects);
+    state.break_overfull_endpoints();
+
+    let progress = &mut state.objects.progress;
+    let is_polled = progress.is_software && std::mem::take(&mut progress.polls) >= POLLING;
+    if let Some(call) = state.objects.next_agent_call() {
+        state.objects.progress.keeper_watches = false;
+        drop(ia);
+        call.run();
+        return true;
+    }
+    if !is_polled && !ia.rest() {
+        return work_a_while(ia);
+    }
+    if !ia.objects.agent_calls.is_empty() || !ia.objects.overfull.is_empty() {
+        return true;
+    }
+
+    let transport = ia.transport.descriptor().as_raw_fd();
+    let progress = &mut ia.objects.progress;
+    // A program that has just slept in a wait will likely do so again. Watching beside it would
+    // wake two threads for each message.
+    let was_led = std::mem::take(&mut progress.was_led);
+    let watches = progress.leader.is_none() && (!was_led || progress.followers != 0);
+    let ticks = is_polled || was_led;
+    if ticks || progress.is_timer_set {
+        progress.alarms.keeper.set(ticks.then_some(TICK));
+    }
+    progress.is_timer_set = ticks;
+    progress.keeper_watches = watches;
+    let alarms = progress.alarms.clone();
+    drop(ia);
+    let transport = if watches { transport } else { -1 };
+    sleep_until_readable([alarms.keeper.as_fd().as_raw_fd(), transport], None);
+    true
+}
+
+/// Keeps a transfer going while no caller does.
+fn work_a_while(mut ia: Locked) -> bool {
+    for _ in 0..POLLS_PER_SERVICE {
+        let state = &mut *ia;
+        let moved = state.transport.poll(None, &mut state.objects);
+        if !state.objects.agent_calls.is_empty() || (!moved && state.rest()) {
+            return true;
+        }
+        let unlocked = ia.unlock();
+        if !moved || unlocked.is_wanted() {
+            std::thread::yield_now();
+        }
+        let Some(back) = unlocked.lock() else {
+            return false;
+        };
+        ia = back;
+    }
+    true
+}
