@@ -4,5 +4,6 @@ pub mod fork;
 pub mod interfaces;
 pub mod mappings;
 pub mod poller;
+pub mod rdma;
 pub mod thread;
 pub mod wakeup;

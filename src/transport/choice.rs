@@ -4,6 +4,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use super::Transport;
 use super::soft::Engine;
+#[cfg(feature = "verbs")]
+use super::verbs::Verbs;
 use crate::error::{Detail, Error, Kind, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,12 +52,20 @@ impl Choice {
 
     /// Fails with `Kind::ProviderNotFound` when what is named is not on this machine.
     pub fn open(&self) -> Result<Box<dyn Transport>> {
+        #[cfg(feature = "verbs")]
+        if let Self::Auto(place) = self
+            && let Some(verbs) = Verbs::if_active(place.as_deref())?
+        {
+            return Ok(Box::new(verbs));
+        }
         match self {
             Self::Shm => {
                 let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
                 let media = Vec::new();
                 Ok(Box::new(Engine::new("shm", address, media)?))
             }
+            #[cfg(feature = "verbs")]
+            Self::Verbs { place, port } => Ok(Box::new(Verbs::named(place, *port)?)),
             _ => Err(not_found(format!(
                 "this build has no transport for {self:?}"
             ))),

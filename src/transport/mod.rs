@@ -8,6 +8,8 @@ mod choice;
 pub mod id;
 pub mod keys;
 pub mod soft;
+#[cfg(feature = "verbs")]
+mod verbs;
 pub mod work;
 
 use std::net::SocketAddr;

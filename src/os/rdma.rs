@@ -1,0 +1,144 @@
+//! The RDMA ports of this host, as sysfs lists them. Needs no verbs library, and opens no device.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::Path;
+
+use super::interfaces::{self, InterfaceAddress};
+
+pub const SYSFS_DEVICES: &str = "/sys/class/infiniband";
+
+/// A GID table has up to 1,024 entries, but fills from the start.
+const GIDS_SEARCHED: usize = 32;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RdmaPort {
+    pub device: String,
+    pub number: u8,
+    /// As the kernel names it: "ACTIVE", "DOWN", "INIT" and so on.
+    pub state: String,
+    /// "InfiniBand" or "Ethernet".
+    pub link_layer: String,
+    /// The network interfaces through which peers address the port, the main one first.
+    pub netdevs: Vec<String>,
+}
+
+impl RdmaPort {
+    pub fn is_active(&self) -> bool {
+        self.state.starts_with("ACTIVE")
+    }
+
+    /// What peers can dial, best first.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        addresses_of(&self.netdevs)
+    }
+}
+
+/// The addresses of some interfaces: IPv4 first, link-local IPv6 last.
+pub fn addresses_of(netdevs: &[String]) -> Vec<SocketAddr> {
+    let all = interfaces::addresses().unwrap_or_default();
+    let of = |netdev| {
+        let belongs = move |entry: &&InterfaceAddress| &entry.interface == netdev;
+        all.iter().filter(belongs).map(|entry| entry.address)
+    };
+    let mut addresses: Vec<_> = netdevs.iter().flat_map(of).collect();
+    addresses.sort_by_key(|address| match address {
+        SocketAddr::V4(_) => 0,
+        SocketAddr::V6(v6) => 1 + u8::from(v6.ip().is_unicast_link_local()),
+    });
+    addresses
+}
+
+/// Every port, by device name and number.
+pub fn ports() -> Vec<RdmaPort> {
+    ports_in(Path::new(SYSFS_DEVICES))
+}
+
+/// The same, from a directory that is laid out as [`SYSFS_DEVICES`].
+pub fn ports_in(devices: &Path) -> Vec<RdmaPort> {
+    let mut ports = Vec::new();
+    for device in children(devices) {
+        let directory = devices.join(&device);
+        let numbers = children(&directory.join("ports"));
+        for number in numbers.iter().filter_map(|name| name.parse().ok()) {
+            let port = directory.join(format!("ports/{number}"));
+            let state = line(&port.join("state")).unwrap_or_default();
+            ports.push(RdmaPort {
+                device: device.clone(),
+                number,
+                state: state.rsplit(' ').next().unwrap_or_default().into(),
+                link_layer: line(&port.join("link_layer")).unwrap_or_default(),
+                netdevs: netdevs(&directory, &port, number),
+            });
+        }
+    }
+    ports
+}
+
+/// RoCE and iWARP name an interface beside each GID; IPoIB's hang off the PCI device.
+fn netdevs(device: &Path, port: &Path, number: u8) -> Vec<String> {
+    let beside_gids =
+        (0..GIDS_SEARCHED).filter_map(|gid| line(&port.join(format!("gid_attrs/ndevs/{gid}"))));
+    let net = device.join("device/net");
+    let on_device = children(&net).into_iter().filter(|netdev| {
+        let index = line(&net.join(netdev).join("dev_port"));
+        index.is_none_or(|index| index.parse() == Ok(number.saturating_sub(1)))
+    });
+    let mut netdevs = Vec::new();
+    for netdev in beside_gids.chain(on_device) {
+        if !netdevs.contains(&netdev) {
+            netdevs.push(netdev);
+        }
+    }
+    netdevs
+}
+
+fn line(file: &Path) -> Option<String> {
+    Some(fs::read_to_string(file).ok()?.trim().to_owned())
+}
+
+fn children(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect();
+    names.sort();
+    names
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_port_gets_its_own_interfaces() {
+        let root = std::env::temp_dir().join(format!("udapl-rdma-{}", std::process::id()));
+        let files = [
+            ("mlx4_0/ports/1/state", "4: ACTIVE"),
+            ("mlx4_0/ports/2/state", "1: DOWN"),
+            ("mlx4_0/device/net/ib0/dev_port", "0"),
+            ("mlx4_0/device/net/ib1/dev_port", "1"),
+            ("rxe0/ports/1/state", "4: ACTIVE"),
+            ("rxe0/ports/1/gid_attrs/ndevs/0", "eth0"),
+            ("rxe0/ports/1/gid_attrs/ndevs/1", "eth0"),
+            ("rxe0/ports/1/gid_attrs/ndevs/3", "eth0.7"),
+        ];
+        for (file, text) in files {
+            let file = root.join(file);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, format!("{text}\n")).unwrap();
+        }
+        let summary = |port: RdmaPort| {
+            let (is_active, netdevs) = (port.is_active(), port.netdevs.join(","));
+            format!("{} {} {is_active} {netdevs}", port.device, port.number)
+        };
+        let found: Vec<_> = ports_in(&root).into_iter().map(summary).collect();
+        fs::remove_dir_all(&root).unwrap();
+        let expected = [
+            "mlx4_0 1 true ib0",
+            "mlx4_0 2 false ib1",
+            "rxe0 1 true eth0,eth0.7",
+        ];
+        assert_eq!(found, expected);
+    }
+}

@@ -1,0 +1,325 @@
+//! Polls the device, and turns its completions into the callers'.
+
+use rdma_sys::ibv_wc_status::*;
+use rdma_sys::{ibv_wc, ibv_wc_flags, ibv_wc_opcode};
+
+use super::Verbs;
+use super::endpoint::{Phase, Receive, Request, Ticket};
+use super::ffi::{Batch, status_text};
+use super::queues::QueueKey;
+use crate::transport::id::EndpointId;
+use crate::transport::work::{Completion, Operation, Status, WorkFlags};
+use crate::transport::{Ending, Reporter};
+
+/// What one pass over a queue's rings came to.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Pass {
+    pub has_moved: bool,
+    may_have_more: bool,
+}
+
+impl Verbs {
+    /// Reports a batch from each ring of a queue. Ends no connection: `settle` must follow.
+    #[inline(always)]
+    pub(super) fn reap(&mut self, key: QueueKey, to: &mut dyn Reporter) -> Pass {
+        let mut pass = Pass::default();
+        let mut batch = Batch::new();
+        let mut index = 0;
+        while let Some(queue) = self.queues.all.get(key)
+            && let Some(ring) = queue.rings.get(index)
+        {
+            let count = if queue.clock_rate.is_some() {
+                self.reap_stamped(key, index, to)
+            } else {
+                let entries = ring.entries.poll(&mut batch);
+                for entry in entries {
+                    self.complete(entry, 0, to);
+                }
+                entries.len()
+            };
+            pass.has_moved |= count != 0;
+            pass.may_have_more |= count == Batch::SIZE;
+            index += 1;
+        }
+        pass
+    }
+
+    #[inline(never)]
+    fn reap_stamped(&mut self, key: QueueKey, index: usize, to: &mut dyn Reporter) -> usize {
+        for count in 0..Batch::SIZE {
+            let queue = &self.queues.all[key];
+            let Some((entry, ticks)) = queue.rings[index].entries.poll_stamped() else {
+                return count;
+            };
+            let rate = queue.clock_rate.filter(|_| queue.is_stamping);
+            self.complete(&entry, rate.map_or(0, |rate| nanoseconds(ticks, rate)), to);
+        }
+        Batch::SIZE
+    }
+
+    /// Reports all that a queue holds. `settle` must follow.
+    #[inline(never)]
+    pub(super) fn drain(&mut self, key: QueueKey, to: &mut dyn Reporter) -> bool {
+        let mut has_moved = false;
+        loop {
+            let pass = self.reap(key, to);
+            has_moved |= pass.has_moved;
+            if !pass.may_have_more {
+                return has_moved;
+            }
+        }
+    }
+
+    /// Reports all that an endpoint's queues hold. `settle` must follow.
+    pub(super) fn drain_for(&mut self, id: EndpointId, to: &mut dyn Reporter) {
+        if let Some(connection) = &self.endpoints[id].connection {
+            let (requests, receives) = (connection.request_lease.key, connection.receive_lease.key);
+            self.drain(requests, to);
+            if receives != requests {
+                self.drain(receives, to);
+            }
+        }
+    }
+
+    pub(super) fn catch_up(&mut self, id: EndpointId, to: &mut dyn Reporter) {
+        self.drain_for(id, to);
+        self.settle(to);
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, entry: &ibv_wc, timestamp: u64, to: &mut dyn Reporter) {
+        match Ticket::decode(entry.wr_id) {
+            Ticket::Receive(id) => self.complete_receive(id, entry, timestamp, to),
+            Ticket::Request(id, number) => self.complete_request(id, number, entry, timestamp, to),
+            Ticket::SharedReceive(queue, slot) => {
+                self.complete_shared_receive(queue, slot, entry, timestamp, to)
+            }
+        };
+    }
+
+    /// Like the other two, gives `None` for an entry that matches no record.
+    #[inline(always)]
+    fn complete_receive(
+        &mut self,
+        id: EndpointId,
+        entry: &ibv_wc,
+        timestamp: u64,
+        to: &mut dyn Reporter,
+    ) -> Option<()> {
+        let endpoint = self.endpoints.get_mut(id)?;
+        let connection = endpoint.connection.as_deref_mut()?;
+        let mut receive = connection.receives.pop_front()?;
+        receive.quiet |= endpoint.config.solicited_only;
+        let is_routine =
+            matches!(connection.phase, Phase::Open) && !connection.receive_lease.is_urgent;
+        if is_routine && entry.status == IBV_WC_SUCCESS {
+            to.completed(id, &received(receive, entry, timestamp));
+        } else {
+            self.report_receive(id, receive, entry, timestamp, to);
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    pub(super) fn report_receive(
+        &mut self,
+        id: EndpointId,
+        receive: Receive,
+        entry: &ibv_wc,
+        timestamp: u64,
+        to: &mut dyn Reporter,
+    ) {
+        let Some(connection) = &self.endpoints[id].connection else {
+            return;
+        };
+        let is_urgent = connection.receive_lease.is_urgent;
+        if matches!(connection.phase, Phase::Accepting) && entry.status != IBV_WC_WR_FLUSH_ERR {
+            // The program would answer this message on an endpoint that is not yet connected.
+            connection
+                .cm_id
+                .iter()
+                .for_each(|cm_id| cm_id.note_traffic());
+            self.open(id, &[], to);
+        }
+        if entry.status == IBV_WC_SUCCESS {
+            to.completed(id, &received(receive, entry, timestamp));
+        } else {
+            let status = status_of(entry.status);
+            to.completed(
+                id,
+                &Completion::failure(receive.cookie, Operation::Receive, status),
+            );
+            self.note_failure(id, Operation::Receive, entry);
+        }
+        if is_urgent {
+            self.advance(id);
+        }
+    }
+
+    #[inline(always)]
+    fn complete_request(
+        &mut self,
+        id: EndpointId,
+        number: u32,
+        entry: &ibv_wc,
+        timestamp: u64,
+        to: &mut dyn Reporter,
+    ) -> Option<()> {
+        let connection = self.endpoints.get_mut(id)?.connection.as_deref_mut()?;
+        let requests = &mut connection.requests;
+        let from_here = requests.count.wrapping_sub(number) as usize;
+        if from_here != requests.posted.len() {
+            // Those before it were silent, and so they succeeded.
+            let silent = requests.posted.len().checked_sub(from_here)?;
+            requests.posted.drain(..silent);
+        }
+        let request = requests.posted.pop_front()?;
+        // A pending bind makes the lease urgent, and a marker is suppressed.
+        let is_routine =
+            !connection.request_lease.is_urgent && !request.flags.contains(WorkFlags::SUPPRESS);
+        if is_routine && entry.status == IBV_WC_SUCCESS {
+            to.completed(id, &succeeded(request, timestamp));
+        } else {
+            self.report_request(id, request, entry, timestamp, to);
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn report_request(
+        &mut self,
+        id: EndpointId,
+        request: Request,
+        entry: &ibv_wc,
+        timestamp: u64,
+        to: &mut dyn Reporter,
+    ) {
+        let Some(connection) = &mut self.endpoints[id].connection else {
+            return;
+        };
+        let is_urgent = connection.request_lease.is_urgent;
+        connection.requests.markers -= usize::from(request.is_marker);
+        if request.operation == Operation::Bind {
+            connection.requests.binds.pop_front();
+            self.memory.pending_binds -= 1;
+        }
+        if entry.status != IBV_WC_SUCCESS {
+            if !request.is_marker {
+                let status = status_of(entry.status);
+                to.completed(
+                    id,
+                    &Completion::failure(request.cookie, request.operation, status),
+                );
+            }
+            self.note_failure(id, request.operation, entry);
+        } else if !request.flags.contains(WorkFlags::SUPPRESS) {
+            to.completed(id, &succeeded(request, timestamp));
+        }
+        if is_urgent {
+            self.advance(id);
+        }
+    }
+
+    /// Any failure means that the device has stopped the pair.
+    #[cold]
+    fn note_failure(&mut self, id: EndpointId, operation: Operation, entry: &ibv_wc) {
+        let Some(connection) = &mut self.endpoints[id].connection else {
+            return;
+        };
+        if entry.status != IBV_WC_WR_FLUSH_ERR {
+            let (status, code) = (status_text(entry.status), entry.vendor_err);
+            let hint = hint(entry.status);
+            let cause =
+                format!("a {operation:?} ended with \"{status}\" (vendor code {code:#x}){hint}");
+            connection.failure.get_or_insert(cause.clone());
+            self.condemn(id, Ending::Broken, cause);
+        } else if !matches!(connection.phase, Phase::Open) {
+            // The connection manager is about to say why the attempt failed.
+        } else if self.is_iwarp {
+            self.condemn(
+                id,
+                Ending::Disconnected,
+                "the peer closed the stream".into(),
+            );
+        } else {
+            let cause =
+                "the device stopped the connection, as it does after a bad request from the peer";
+            self.condemn(id, Ending::Broken, cause.into());
+        }
+    }
+}
+
+#[inline(always)]
+fn succeeded(request: Request, timestamp: u64) -> Completion {
+    let quiet = request.flags.contains(WorkFlags::QUIET);
+    Completion {
+        timestamp,
+        ..Completion::success(request.cookie, request.operation, request.length, quiet)
+    }
+}
+
+#[inline(always)]
+fn received(receive: Receive, entry: &ibv_wc, timestamp: u64) -> Completion {
+    const WITH_WORD: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | ibv_wc_flags::IBV_WC_WITH_INV.0;
+    let mut completion = Completion::success(
+        receive.cookie,
+        Operation::Receive,
+        entry.byte_len,
+        receive.quiet,
+    );
+    completion.timestamp = timestamp;
+    if entry.wc_flags & WITH_WORD != 0 {
+        // SAFETY: both members are a `u32`, and the flags say that one is set.
+        completion.immediate = unsafe { entry.imm_data_invalidated_rkey_union.imm_data };
+        if entry.opcode == ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM {
+            completion.operation = Operation::ReceiveImmediate;
+        } else if entry.wc_flags & ibv_wc_flags::IBV_WC_WITH_INV.0 != 0 {
+            completion.operation = Operation::ReceiveInvalidate;
+        }
+    }
+    completion
+}
+
+fn status_of(status: Type) -> Status {
+    match status {
+        IBV_WC_WR_FLUSH_ERR => Status::Flushed,
+        IBV_WC_LOC_LEN_ERR => Status::LocalLength,
+        IBV_WC_LOC_QP_OP_ERR => Status::LocalEndpoint,
+        IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => Status::LocalProtection,
+        IBV_WC_MW_BIND_ERR => Status::BindFailed,
+        IBV_WC_BAD_RESP_ERR => Status::BadResponse,
+        IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
+        IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR => Status::RemoteResponder,
+        IBV_WC_RNR_RETRY_EXC_ERR => Status::ReceiverNotReady,
+        _ => Status::Transport,
+    }
+}
+
+fn hint(status: Type) -> &'static str {
+    match status {
+        IBV_WC_LOC_LEN_ERR => ": the message is longer than the receive",
+        IBV_WC_LOC_PROT_ERR => ": was the LMR freed with the operation posted?",
+        IBV_WC_REM_ACCESS_ERR => ": the remote context, range or privilege is wrong",
+        IBV_WC_REM_INV_REQ_ERR => {
+            ": the peer's receive is too short, or it does not take this operation"
+        }
+        IBV_WC_RETRY_EXC_ERR => ": the peer, or the path to it, is gone",
+        _ => "",
+    }
+}
+
+fn nanoseconds(ticks: u64, kilohertz: u64) -> u64 {
+    (u128::from(ticks) * 1_000_000 / u128::from(kilohertz)) as u64
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_year_of_ticks_converts_without_overflow() {
+        let seconds = 365 * 86_400;
+        assert_eq!(
+            super::nanoseconds(seconds * 156_250_000, 156_250),
+            seconds * 1_000_000_000
+        );
+    }
+}

@@ -1,0 +1,297 @@
+//! An endpoint, and our record of the work that it has posted.
+//!
+//! An endpoint has a queue pair only from `connect` or `accept` until the connection ends. Work that
+//! the device has no pair or no room for is held here, and follows as room appears.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::ffi::{CmId, QueuePair, Window};
+use super::queues::Lease;
+use crate::transport::id::{EndpointId, SharedQueueId};
+use crate::transport::work::{Operation, Segment, Work, WorkFlags};
+use crate::transport::{Ending, EndpointConfig};
+
+pub struct Endpoint {
+    pub config: EndpointConfig,
+    pub held_receives: VecDeque<HeldReceive>,
+    pub connection: Option<Box<Connection>>,
+}
+
+/// What a work request's id says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ticket {
+    Receive(EndpointId),
+    /// With the number of requests that the connection had posted before it.
+    Request(EndpointId, u32),
+    /// With the slot of its cookie.
+    SharedReceive(SharedQueueId, u32),
+}
+
+impl Ticket {
+    #[inline(always)]
+    pub fn encode(self) -> u64 {
+        let (kind, owner, number) = match self {
+            Self::Receive(id) => (0, id.0, 0),
+            Self::Request(id, number) => (1, id.0, number),
+            Self::SharedReceive(id, slot) => (2, id.0, slot),
+        };
+        u64::from(number) << 32 | u64::from(owner << 2 | kind)
+    }
+
+    #[inline(always)]
+    pub fn decode(id: u64) -> Self {
+        let (owner, number) = (id as u32 >> 2, (id >> 32) as u32);
+        match id & 3 {
+            0 => Self::Receive(EndpointId(owner)),
+            1 => Self::Request(EndpointId(owner), number),
+            _ => Self::SharedReceive(SharedQueueId(owner), number),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Receive {
+    pub cookie: u64,
+    pub quiet: bool,
+}
+
+pub struct HeldReceive {
+    pub receive: Receive,
+    pub segments: SmallVec<[Segment; 1]>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub cookie: u64,
+    pub length: u32,
+    pub operation: Operation,
+    pub flags: WorkFlags,
+    /// Our own write of nothing, whose completion tells that of the silent requests before it.
+    pub is_marker: bool,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn new(work: &Work, length: u32) -> Self {
+        let Work {
+            cookie,
+            operation,
+            flags,
+            ..
+        } = *work;
+        Self {
+            cookie,
+            length,
+            operation,
+            flags,
+            is_marker: false,
+        }
+    }
+}
+
+pub struct HeldRequest {
+    pub work: Work,
+    pub length: u32,
+    pub payload: Payload,
+}
+
+pub enum Payload {
+    Registered(SmallVec<[Segment; 1]>),
+    /// Small enough to go inline, so the program may have reused its buffer.
+    Copied(Vec<u8>),
+}
+
+/// Keeps a window allocated until the device has bound it.
+pub struct PendingBind {
+    pub region: u32,
+    pub _window: Arc<Window>,
+}
+
+pub struct Attempt {
+    pub source: SocketAddr,
+    pub private_data: Vec<u8>,
+    /// At the address, and then at the route.
+    pub tries: u64,
+}
+
+pub enum Phase {
+    Resolving(Attempt),
+    Dialling,
+    Accepting,
+    Open,
+    Closing,
+}
+
+/// The requests of a connection.
+#[derive(Default)]
+pub struct Requests {
+    /// Those on the device.
+    pub posted: VecDeque<Request>,
+    /// Empty unless the device is full, or the connection is about to end.
+    pub held: VecDeque<HeldRequest>,
+    /// One for each posted bind, in order. `None` if it only unbinds.
+    pub binds: VecDeque<Option<PendingBind>>,
+    /// How many the device takes, with one place more for a marker.
+    pub room: usize,
+    pub markers: usize,
+    /// How many have ever been posted.
+    pub count: u32,
+    /// How many of the last ones will give no completion if they succeed.
+    pub silent: u32,
+    pub most_silent: u32,
+    /// One more than the longest payload that goes inline, or 0.
+    pub inline_below: u32,
+    /// Disconnect once they have completed.
+    pub is_finishing: bool,
+}
+
+impl Requests {
+    /// Those that the program posted.
+    pub fn outstanding(&self) -> usize {
+        self.posted.len() - self.markers + self.held.len()
+    }
+
+    #[inline(always)]
+    pub fn goes_inline(&self, operation: Operation, length: u32) -> bool {
+        length < self.inline_below && !operation.has_response()
+    }
+
+    /// Notes a request that the device has taken.
+    #[inline(always)]
+    pub fn record(&mut self, request: Request, is_signalled: bool) {
+        self.posted.push_back(request);
+        self.count = self.count.wrapping_add(1);
+        self.silent = if is_signalled { 0 } else { self.silent + 1 };
+    }
+}
+
+pub struct Connection {
+    /// Gone shortly before the rest, when the connection closes.
+    pub pair: Option<QueuePair>,
+    pub cm_id: Option<CmId>,
+    pub endpoint: EndpointId,
+    pub phase: Phase,
+    pub peer: SocketAddr,
+    pub requests: Requests,
+    pub request_lease: Lease,
+    /// Those on the device.
+    pub receives: VecDeque<Receive>,
+    /// How many the device takes: none until the pair has been initialised.
+    pub receive_room: usize,
+    pub receive_capacity: usize,
+    pub receive_lease: Lease,
+    /// Why it is to end, once the completions at hand have been reported.
+    pub verdict: Option<(Ending, String)>,
+    /// The first failure that was not a flush.
+    pub failure: Option<String>,
+    /// Whether it may have taken a shared receive that the device has yet to give back.
+    pub draws_on_pool: bool,
+    pub has_confined_windows: bool,
+}
+
+impl Connection {
+    #[inline(always)]
+    pub fn pair(&self) -> io::Result<&QueuePair> {
+        self.pair
+            .as_ref()
+            .ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.verdict.is_some() || matches!(self.phase, Phase::Closing)
+    }
+
+    #[inline(always)]
+    pub fn next_ticket(&self) -> u64 {
+        Ticket::Request(self.endpoint, self.requests.count).encode()
+    }
+
+    /// Gives a request to the device, which has room. A signal now and then frees the places of
+    /// suppressed requests.
+    ///
+    /// # Safety
+    /// The segments hold `length` bytes, and are readable if the request goes inline.
+    #[inline(always)]
+    pub unsafe fn submit(
+        &mut self,
+        work: &Work,
+        segments: &[Segment],
+        length: u32,
+    ) -> io::Result<()> {
+        let requests = &self.requests;
+        let is_signalled =
+            !work.flags.contains(WorkFlags::SUPPRESS) || requests.silent >= requests.most_silent;
+        let is_inline = requests.goes_inline(work.operation, length);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.pair()?
+                .post(self.next_ticket(), work, segments, is_signalled, is_inline)
+        }?;
+        self.requests
+            .record(Request::new(work, length), is_signalled);
+        Ok(())
+    }
+
+    /// Posts a write of nothing, which needs no key and which the peer's program cannot see.
+    pub fn submit_nothing(&mut self, request: Request) -> io::Result<()> {
+        let work = Work {
+            operation: Operation::Write,
+            ..Work::default()
+        };
+        // SAFETY: there are no segments.
+        unsafe {
+            self.pair()?
+                .post(self.next_ticket(), &work, &[], true, false)
+        }?;
+        self.requests.record(request, true);
+        Ok(())
+    }
+
+    /// Makes sure that the device will tell when the last posted request is over.
+    pub fn mark_tail(&mut self) -> io::Result<()> {
+        if self.requests.silent > 0 && !self.requests.posted.is_empty() {
+            let work = Work {
+                flags: WorkFlags::SUPPRESS,
+                ..Work::default()
+            };
+            self.submit_nothing(Request {
+                is_marker: true,
+                ..Request::new(&work, 0)
+            })?;
+            self.requests.markers += 1;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn submit_receive(&mut self, receive: Receive, segments: &[Segment]) -> io::Result<()> {
+        self.pair()?
+            .post_receive(Ticket::Receive(self.endpoint).encode(), segments)?;
+        self.receives.push_back(receive);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tickets_survive_the_device() {
+        let highest = (1 << 30) - 1;
+        let tickets = [
+            Ticket::Receive(EndpointId(highest)),
+            Ticket::Request(EndpointId(0), u32::MAX),
+            Ticket::Request(EndpointId(highest), 0),
+            Ticket::SharedReceive(SharedQueueId(7), 1 << 20),
+        ];
+        for ticket in tickets {
+            assert_eq!(Ticket::decode(ticket.encode()), ticket);
+        }
+    }
+}

@@ -1,0 +1,299 @@
+//! The connection manager. Queue pairs belong to our own context, so we change their states.
+
+use std::ffi::c_int;
+use std::mem::zeroed;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::{io, ptr};
+
+use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+use rdma_sys::*;
+use socket2::SockAddr;
+
+use super::{Descriptor, Handle, QueuePair, check, note_release, owned_text};
+use crate::os::fork::Private;
+use crate::os::interfaces::read_socket_address;
+
+/// For lost packets, the most there can be. For a missing receive, it means for ever.
+const RETRIES: u8 = 7;
+/// Asks a sender that found no receive to try again in 1.28 ms. The default is 655 ms.
+const RECEIVER_NOT_READY_TIMER: u8 = 14;
+/// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_TOS`.
+const TYPE_OF_SERVICE: (c_int, c_int) = (0, 0);
+
+struct RawChannel(Handle<rdma_event_channel>);
+
+impl Drop for RawChannel {
+    fn drop(&mut self) {
+        // SAFETY: every id holds the channel, and so has gone.
+        unsafe { rdma_destroy_event_channel(self.0.raw()) };
+    }
+}
+
+pub struct CmChannel {
+    // Fields drop in this order.
+    descriptor: Private<Descriptor>,
+    channel: RawChannel,
+}
+
+/// How many RDMA reads may be under way, seen from this side.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms {
+    pub reads_in: u8,
+    pub reads_out: u8,
+}
+
+pub struct CmEvent {
+    pub kind: rdma_cm_event_type::Type,
+    /// Of the id that it concerns; for a request, of the listener.
+    pub tag: usize,
+    /// A negative `errno`, or InfiniBand's reason for a rejection.
+    pub status: i32,
+    pub private_data: Vec<u8>,
+    pub terms: Terms,
+    /// The new id that comes with a request.
+    pub caller: Option<CmId>,
+}
+
+impl CmEvent {
+    pub fn name(&self) -> String {
+        // SAFETY: the library returns a constant for any value.
+        unsafe { owned_text(rdma_event_str(self.kind)) }
+    }
+}
+
+impl CmChannel {
+    pub fn new() -> io::Result<Arc<Self>> {
+        // SAFETY: the channel is read only once it is known to exist.
+        unsafe {
+            let channel = RawChannel(Handle::new(rdma_create_event_channel())?);
+            let descriptor = Descriptor::adopt((*channel.0.raw()).fd)?;
+            Ok(Arc::new(Self {
+                descriptor,
+                channel,
+            }))
+        }
+    }
+
+    /// Fails with `WouldBlock` when there is none.
+    pub fn next_event(self: &Arc<Self>) -> io::Result<CmEvent> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: on success the event, its id and its private data are alive until it is
+        // acknowledged. Ids in the TCP port space have connection parameters, or zeros.
+        unsafe {
+            check(rdma_get_cm_event(self.channel.0.raw(), &mut raw))?;
+            let (event, terms) = (&*raw, &(*raw).param.conn);
+            let private_data = match terms.private_data.cast::<u8>() {
+                data if data.is_null() => &[],
+                data => std::slice::from_raw_parts(data, terms.private_data_len.into()),
+            };
+            let is_request = event.event == rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST;
+            let caller = Handle::new(event.id).ok().filter(|_| is_request);
+            let copy = CmEvent {
+                kind: event.event,
+                tag: (*event.id).context as usize,
+                status: event.status,
+                private_data: private_data.to_vec(),
+                terms: Terms {
+                    reads_in: terms.responder_resources,
+                    reads_out: terms.initiator_depth,
+                },
+                caller: caller.map(|handle| CmId {
+                    handle,
+                    owes_answer: true,
+                    _channel: self.clone(),
+                }),
+            };
+            rdma_ack_cm_event(raw);
+            Ok(copy)
+        }
+    }
+}
+
+impl AsFd for CmChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}
+
+/// A listener, or one end of a connection. Dropping a request that was never answered turns the
+/// caller away in the provider's name.
+pub struct CmId {
+    handle: Handle<rdma_cm_id>,
+    owes_answer: bool,
+    _channel: Arc<CmChannel>,
+}
+
+impl CmId {
+    pub fn new(channel: &Arc<CmChannel>, tag: usize) -> io::Result<Self> {
+        let (mut id, space) = (ptr::null_mut(), rdma_port_space::RDMA_PS_TCP);
+        // SAFETY: the channel is open, and the tag is never followed.
+        check(unsafe { rdma_create_id(channel.channel.0.raw(), &mut id, tag as _, space) })?;
+        Ok(Self {
+            handle: Handle::new(id)?,
+            owes_answer: false,
+            _channel: channel.clone(),
+        })
+    }
+
+    pub fn tag(&self) -> usize {
+        // SAFETY: the id is alive.
+        unsafe { (*self.handle.raw()).context as usize }
+    }
+
+    pub fn set_tag(&mut self, tag: usize) {
+        // SAFETY: the id is alive, and the member is its owner's to use.
+        unsafe { (*self.handle.raw()).context = tag as _ };
+    }
+
+    /// The device and the port that its address is bound to.
+    pub fn port(&self) -> Option<(String, u8)> {
+        // SAFETY: the id is alive, and keeps its context, if it has one.
+        unsafe {
+            let id = &*self.handle.raw();
+            let name = ibv_get_device_name(id.verbs.as_ref()?.device);
+            Some((owned_text(name), id.port_num))
+        }
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        // SAFETY: the id is alive, and has room for an address of any family.
+        unsafe {
+            let address = &raw const (*self.handle.raw()).route.addr.dst_addr_union;
+            read_socket_address(address.cast())
+        }
+    }
+
+    pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
+        let address = SockAddr::from(address);
+        // SAFETY: the id is alive, and the address is only read.
+        check(unsafe { rdma_bind_addr(self.handle.raw(), address.as_ptr() as _) })
+    }
+
+    /// With the longest backlog that the system allows.
+    pub fn listen(&self) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_listen(self.handle.raw(), 0) })
+    }
+
+    pub fn resolve_address(&self, from: SocketAddr, to: SocketAddr, ms: c_int) -> io::Result<()> {
+        let (from, to) = (SockAddr::from(from), SockAddr::from(to));
+        // SAFETY: the id is alive, and the addresses are only read.
+        check(unsafe {
+            rdma_resolve_addr(self.handle.raw(), from.as_ptr() as _, to.as_ptr() as _, ms)
+        })
+    }
+
+    pub fn resolve_route(&self, ms: c_int) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_resolve_route(self.handle.raw(), ms) })
+    }
+
+    pub fn set_type_of_service(&self, mut value: u8) -> io::Result<()> {
+        let (level, name) = TYPE_OF_SERVICE;
+        // SAFETY: the id is alive, and the option is one byte.
+        check(unsafe {
+            rdma_set_option(self.handle.raw(), level, name, (&raw mut value).cast(), 1)
+        })
+    }
+
+    /// Lets a new pair take receives.
+    pub fn initialise(&self, pair: &QueuePair) -> io::Result<()> {
+        self.move_pair(pair, IBV_QPS_INIT, None)
+    }
+
+    /// Lets a pair talk to the peer, on the terms given or else on those that the peer answered.
+    pub fn activate(&self, pair: &QueuePair, terms: Option<Terms>) -> io::Result<()> {
+        // The first again, because the peer's rights are only now known.
+        [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS]
+            .into_iter()
+            .try_for_each(|state| self.move_pair(pair, state, terms))
+    }
+
+    fn move_pair(&self, pair: &QueuePair, qp_state: u32, terms: Option<Terms>) -> io::Result<()> {
+        // SAFETY: the attributes are plain numbers.
+        let mut attributes = ibv_qp_attr {
+            qp_state,
+            ..unsafe { zeroed() }
+        };
+        let mut mask = 0;
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_init_qp_attr(self.handle.raw(), &mut attributes, &mut mask) })?;
+        attributes.min_rnr_timer = RECEIVER_NOT_READY_TIMER;
+        if let Some(terms) = terms {
+            attributes.max_dest_rd_atomic = terms.reads_in;
+            attributes.max_rd_atomic = terms.reads_out;
+        }
+        pair.modify(&mut attributes, mask)
+    }
+
+    pub fn connect(&self, pair: &QueuePair, terms: Terms, data: &[u8]) -> io::Result<()> {
+        // SAFETY: the id is alive, and the private data is copied.
+        check(unsafe { rdma_connect(self.handle.raw(), &mut parameters(pair, terms, data)?) })
+    }
+
+    pub fn accept(&mut self, pair: &QueuePair, terms: Terms, data: &[u8]) -> io::Result<()> {
+        // SAFETY: the id is alive, and the private data is copied.
+        check(unsafe { rdma_accept(self.handle.raw(), &mut parameters(pair, terms, data)?) })?;
+        self.owes_answer = false;
+        Ok(())
+    }
+
+    /// Tells the peer that we have its answer.
+    pub fn establish(&self) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_establish(self.handle.raw()) })
+    }
+
+    /// Tells the manager that data has overtaken the caller's last word, which may have been lost.
+    pub fn note_traffic(&self) {
+        // SAFETY: the id is alive. This fails only if that word has come after all.
+        unsafe { rdma_notify(self.handle.raw(), ibv_event_type::IBV_EVENT_COMM_EST) };
+    }
+
+    /// Turns the caller away in the program's name.
+    pub fn reject(mut self, data: &[u8]) -> io::Result<()> {
+        let length = length_of(data)?;
+        self.owes_answer = false;
+        // SAFETY: the id is alive, and the private data is copied.
+        check(unsafe { rdma_reject(self.handle.raw(), data.as_ptr().cast(), length) })
+    }
+
+    /// Says goodbye, or answers the peer's.
+    pub fn disconnect(&self) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_disconnect(self.handle.raw()) })
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        // SAFETY: the id is alive, and all of its events have been acknowledged.
+        unsafe {
+            if self.owes_answer {
+                // The only way to give InfiniBand a reason other than "the consumer said no".
+                rdma_reject_ece(self.handle.raw(), ptr::null(), 0);
+            }
+            note_release("connection id", rdma_destroy_id(self.handle.raw()));
+        }
+    }
+}
+
+fn length_of(data: &[u8]) -> io::Result<u8> {
+    u8::try_from(data.len()).map_err(|_| io::ErrorKind::InvalidInput.into())
+}
+
+fn parameters(pair: &QueuePair, terms: Terms, data: &[u8]) -> io::Result<rdma_conn_param> {
+    Ok(rdma_conn_param {
+        private_data: data.as_ptr().cast(),
+        private_data_len: length_of(data)?,
+        responder_resources: terms.reads_in,
+        initiator_depth: terms.reads_out,
+        flow_control: 1,
+        retry_count: RETRIES,
+        rnr_retry_count: RETRIES,
+        srq: pair.has_pool().into(),
+        qp_num: pair.number,
+    })
+}

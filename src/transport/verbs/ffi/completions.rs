@@ -1,0 +1,172 @@
+//! Completion queues.
+
+use std::ffi::c_int;
+use std::io;
+use std::mem::{MaybeUninit, offset_of, zeroed};
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use super::{Device, Handle, check, note_release, owned_text};
+
+const BATCH: usize = 16;
+
+/// Room for the results of one poll.
+pub struct Batch {
+    entries: [MaybeUninit<ibv_wc>; BATCH],
+}
+
+impl Batch {
+    pub const SIZE: usize = BATCH;
+
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self {
+            entries: [const { MaybeUninit::uninit() }; BATCH],
+        }
+    }
+}
+
+/// Which completion, from now on, is to make the device's channel readable, once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Notify {
+    Never,
+    /// Or one that failed.
+    Solicited,
+    Any,
+}
+
+type Poll = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
+
+pub struct CompletionQueue {
+    pub(super) handle: Handle<ibv_cq>,
+    poll: Poll,
+    /// Whether the handle is that of an extended queue, which has timestamps.
+    is_stamped: bool,
+    _device: Arc<Device>,
+}
+
+impl CompletionQueue {
+    pub fn new(
+        device: &Arc<Device>,
+        entries: u32,
+        tag: usize,
+        is_stamped: bool,
+    ) -> io::Result<Self> {
+        let poll = device
+            .operations()
+            .poll_cq
+            .ok_or(io::ErrorKind::Unsupported)?;
+        let queue = if is_stamped {
+            create_stamped(device, entries, tag)
+                .ok_or(io::ErrorKind::Unsupported)?
+                .cast()
+        } else {
+            // SAFETY: the context and its channel are open. The tag is never followed.
+            unsafe {
+                ibv_create_cq(
+                    device.raw(),
+                    entries as _,
+                    tag as _,
+                    device.raw_channel(),
+                    0,
+                )
+            }
+        };
+        Ok(Self {
+            handle: Handle::new(queue)?,
+            poll,
+            is_stamped,
+            _device: device.clone(),
+        })
+    }
+
+    /// What [`Device::next_notice`] calls this queue.
+    pub fn identity(&self) -> usize {
+        self.handle.raw() as usize
+    }
+
+    /// Keeps the entries that it holds. Not every device can.
+    pub fn resize(&self, entries: u32) -> io::Result<()> {
+        // SAFETY: the queue is alive.
+        check(unsafe { ibv_resize_cq(self.handle.raw(), entries as _) })
+    }
+
+    pub fn notify(&self, when: Notify) -> io::Result<()> {
+        let solicited_only = when == Notify::Solicited;
+        // SAFETY: the queue is alive.
+        check(unsafe { ibv_req_notify_cq(self.handle.raw(), solicited_only.into()) })
+    }
+
+    /// A queue that has failed gives nothing; its failure comes as an event.
+    #[inline(always)]
+    pub fn poll<'a>(&self, batch: &'a mut Batch) -> &'a [ibv_wc] {
+        let entries = batch.entries.as_mut_ptr().cast();
+        // SAFETY: the driver fills as many entries as it says, and no more than it is offered.
+        unsafe {
+            let count = (self.poll)(self.handle.raw(), BATCH as _, entries);
+            std::slice::from_raw_parts(entries, count.max(0) as usize)
+        }
+    }
+
+    /// One completion and its time in ticks of the device's clock, if the queue has timestamps.
+    pub fn poll_stamped(&self) -> Option<(ibv_wc, u64)> {
+        let queue = self
+            .is_stamped
+            .then(|| self.handle.raw().cast::<ibv_cq_ex>())?;
+        // SAFETY: the queue was created extended and with these fields. They are read between the
+        // start and the end of a poll, and on failure only those that are then defined.
+        unsafe {
+            if ibv_start_poll(queue, &mut zeroed()) != 0 {
+                return None;
+            }
+            let (mut entry, mut ticks) = (zeroed::<ibv_wc>(), 0);
+            entry.wr_id = (*queue).wr_id;
+            entry.status = (*queue).status;
+            entry.vendor_err = ibv_wc_read_vendor_err(queue);
+            entry.qp_num = ibv_wc_read_qp_num(queue);
+            if entry.status == ibv_wc_status::IBV_WC_SUCCESS {
+                entry.opcode = ibv_wc_read_opcode(queue);
+                entry.byte_len = ibv_wc_read_byte_len(queue);
+                entry.wc_flags = ibv_wc_read_wc_flags(queue);
+                entry.imm_data_invalidated_rkey_union.imm_data = ibv_wc_read_imm_data(queue);
+                ticks = ibv_wc_read_completion_ts(queue);
+            }
+            ibv_end_poll(queue);
+            Some((entry, ticks))
+        }
+    }
+}
+
+fn create_stamped(device: &Device, entries: u32, tag: usize) -> Option<*mut ibv_cq_ex> {
+    let table = device.extended(offset_of!(verbs_context, create_cq_ex))?;
+    let fields = ibv_create_cq_wc_flags::IBV_WC_EX_WITH_BYTE_LEN
+        | ibv_create_cq_wc_flags::IBV_WC_EX_WITH_IMM
+        | ibv_create_cq_wc_flags::IBV_WC_EX_WITH_QP_NUM
+        | ibv_create_cq_wc_flags::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
+    // SAFETY: the member exists, zeros are valid attributes, and the tag is never followed.
+    unsafe {
+        let mut attributes = ibv_cq_init_attr_ex {
+            cqe: entries,
+            cq_context: tag as _,
+            channel: device.raw_channel(),
+            wc_flags: fields.0.into(),
+            ..zeroed()
+        };
+        Some((*table).create_cq_ex?(device.raw(), &mut attributes))
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: every pair that uses the queue holds it, and so has gone.
+        note_release("completion queue", unsafe {
+            ibv_destroy_cq(self.handle.raw())
+        });
+    }
+}
+
+pub fn status_text(status: ibv_wc_status::Type) -> String {
+    // SAFETY: the library returns a constant for any value.
+    unsafe { owned_text(ibv_wc_status_str(status)) }
+}

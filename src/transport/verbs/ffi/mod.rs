@@ -1,0 +1,96 @@
+//! Owners of the objects of libibverbs and librdmacm.
+//!
+//! Each keeps what it was made from alive, so that any order of dropping is a valid order of
+//! teardown. Events are copied and acknowledged at once, so that no destructor ever waits for one.
+
+mod cm;
+mod completions;
+mod device;
+mod memory;
+mod pair;
+
+use std::ffi::{CStr, c_char, c_int};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::ptr::NonNull;
+
+pub use cm::{CmChannel, CmEvent, CmId, Terms};
+pub use completions::{Batch, CompletionQueue, Notify, status_text};
+pub use device::{Device, DeviceEvent};
+pub use memory::{Domain, Region, Window};
+pub use pair::{Capacity, QueuePair, ReceivePool};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use crate::os::fork::Private;
+
+/// A non-null pointer to an object of either library.
+struct Handle<T>(NonNull<T>);
+
+// SAFETY: both libraries allow any of their objects to be used from any thread.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: and they lock what they share.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// Takes what a constructor returned, which is null with `errno` set on failure.
+    fn new(object: *mut T) -> io::Result<Self> {
+        NonNull::new(object)
+            .map(Self)
+            .ok_or_else(io::Error::last_os_error)
+    }
+
+    #[inline(always)]
+    fn raw(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+/// Most verbs return an error number; the rest, and librdmacm, return -1 and set `errno`.
+#[inline(always)]
+fn check(result: c_int) -> io::Result<()> {
+    match result {
+        0 => Ok(()),
+        1.. => Err(io::Error::from_raw_os_error(result)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// A destructor can only say that it failed.
+fn note_release(what: &str, result: c_int) {
+    if let Err(error) = check(result) {
+        log::warn!("the device would not release a {what}: {error}");
+    }
+}
+
+/// # Safety
+/// `text` is null or a C string.
+unsafe fn owned_text(text: *const c_char) -> String {
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }
+        .to_string_lossy()
+        .into_owned()
+}
+
+/// A descriptor that a library object owns. It sits beside that object, and is dropped before it.
+pub struct Descriptor(RawFd);
+
+impl Descriptor {
+    /// Makes it non-blocking, and keeps it from children, whether or not they call exec.
+    fn adopt(descriptor: RawFd) -> io::Result<Private<Self>> {
+        let descriptor = Self(descriptor);
+        fcntl_setfd(&descriptor, FdFlags::CLOEXEC)?;
+        fcntl_setfl(&descriptor, fcntl_getfl(&descriptor)? | OFlags::NONBLOCK)?;
+        Ok(Private::new(descriptor))
+    }
+}
+
+impl AsFd for Descriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the object that owns the descriptor outlives this.
+        unsafe { BorrowedFd::borrow_raw(self.0) }
+    }
+}

@@ -1,0 +1,317 @@
+//! Queue pairs and shared receive queues.
+//!
+//! Posting is safe as far as the device goes: it checks every key. The one exception is inline
+//! data, which the driver copies without a check.
+
+use std::ffi::c_int;
+use std::mem::zeroed;
+use std::sync::Arc;
+use std::{io, ptr};
+
+use rdma_sys::ibv_wr_opcode::*;
+use rdma_sys::*;
+
+use super::memory::remote_flags;
+use super::{CompletionQueue, Domain, Handle, Region, Window, check, note_release};
+use crate::transport::Binding;
+use crate::transport::work::{Operation, Segment, Work, WorkFlags};
+
+const _: () = assert!(size_of::<Segment>() == size_of::<ibv_sge>());
+
+const SIGNALED: u32 = ibv_send_flags::IBV_SEND_SIGNALED.0;
+
+type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
+type PostReceive =
+    unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
+
+pub type Capacity = ibv_qp_cap;
+
+/// A reliable connected queue pair.
+pub struct QueuePair {
+    handle: Handle<ibv_qp>,
+    post_send: PostSend,
+    post_receive: PostReceive,
+    pub number: u32,
+    pool: Option<Arc<ReceivePool>>,
+    _queues: [Arc<CompletionQueue>; 2],
+    _domain: Arc<Domain>,
+}
+
+impl QueuePair {
+    pub fn new(
+        domain: &Arc<Domain>,
+        [requests, receives]: [&Arc<CompletionQueue>; 2],
+        pool: Option<&Arc<ReceivePool>>,
+        capacity: Capacity,
+    ) -> io::Result<Self> {
+        let operations = domain.device.operations();
+        let posts = operations.post_send.zip(operations.post_recv);
+        let (post_send, post_receive) = posts.ok_or(io::ErrorKind::Unsupported)?;
+        let mut attributes = ibv_qp_init_attr {
+            qp_context: ptr::null_mut(),
+            send_cq: requests.handle.raw(),
+            recv_cq: receives.handle.raw(),
+            srq: pool.map_or(ptr::null_mut(), |pool| pool.handle.raw()),
+            cap: capacity,
+            qp_type: ibv_qp_type::IBV_QPT_RC,
+            sq_sig_all: 0,
+        };
+        // SAFETY: the objects are alive.
+        let handle = Handle::new(unsafe { ibv_create_qp(domain.handle.raw(), &mut attributes) })?;
+        Ok(Self {
+            // SAFETY: the pair exists.
+            number: unsafe { (*handle.raw()).qp_num },
+            handle,
+            post_send,
+            post_receive,
+            pool: pool.cloned(),
+            _queues: [requests.clone(), receives.clone()],
+            _domain: domain.clone(),
+        })
+    }
+
+    pub fn has_pool(&self) -> bool {
+        self.pool.is_some()
+    }
+
+    pub(super) fn modify(&self, attributes: &mut ibv_qp_attr, mask: c_int) -> io::Result<()> {
+        // SAFETY: the pair is alive.
+        check(unsafe { ibv_modify_qp(self.handle.raw(), attributes, mask) })
+    }
+
+    /// Stops it, so that the device flushes what is posted.
+    pub fn halt(&self) -> io::Result<()> {
+        let mut attributes = ibv_qp_attr {
+            qp_state: ibv_qp_state::IBV_QPS_ERR,
+            // SAFETY: the attributes are plain numbers.
+            ..unsafe { zeroed() }
+        };
+        self.modify(&mut attributes, ibv_qp_attr_mask::IBV_QP_STATE.0 as _)
+    }
+
+    /// Posts anything but a bind.
+    ///
+    /// # Safety
+    /// If `is_inline`, the segments are readable.
+    #[inline(always)]
+    pub unsafe fn post(
+        &self,
+        id: u64,
+        work: &Work,
+        segments: &[Segment],
+        is_signalled: bool,
+        is_inline: bool,
+    ) -> io::Result<()> {
+        let mut request = request(id, work.flags, is_signalled);
+        request.sg_list = segments.as_ptr().cast_mut().cast();
+        request.num_sge = segments.len() as _;
+        if is_inline {
+            request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+        }
+        if work.operation != Operation::Send {
+            aim(&mut request, work);
+        }
+        self.submit(&mut request)
+    }
+
+    /// Posts the one binding of a window, and gives its key.
+    pub fn bind(
+        &self,
+        id: u64,
+        flags: WorkFlags,
+        (window, region): (&Window, &Region),
+        binding: &Binding,
+    ) -> io::Result<u32> {
+        let mut request = request(id, flags & WorkFlags::FENCE, true);
+        let bind_info = ibv_mw_bind_info {
+            mr: region.raw(),
+            addr: binding.range.address,
+            length: binding.range.length.into(),
+            mw_access_flags: remote_flags(binding.access),
+        };
+        let mw = window.handle.raw();
+        if window.is_confined {
+            let rkey = window.key_when_bound();
+            request.opcode = IBV_WR_BIND_MW;
+            request.bind_mw_tso_union.bind_mw = bind_mw_t {
+                mw,
+                rkey,
+                bind_info,
+            };
+            return self.submit(&mut request).map(|()| rkey);
+        }
+        let mut bind = ibv_mw_bind {
+            wr_id: id,
+            send_flags: request.send_flags,
+            bind_info,
+        };
+        // SAFETY: the three objects are alive. The driver leaves the new key in the window.
+        unsafe { check(ibv_bind_mw(self.handle.raw(), mw, &mut bind)).map(|()| (*mw).rkey) }
+    }
+
+    #[inline(always)]
+    fn submit(&self, request: &mut ibv_send_wr) -> io::Result<()> {
+        let mut refused = ptr::null_mut();
+        // SAFETY: the pair is alive, and the driver copies the request and its list of segments.
+        check(unsafe { (self.post_send)(self.handle.raw(), request, &mut refused) })
+    }
+
+    #[inline(always)]
+    pub fn post_receive(&self, id: u64, segments: &[Segment]) -> io::Result<()> {
+        let (mut receive, mut refused) = (receive(id, segments), ptr::null_mut());
+        // SAFETY: the pair is alive, and the driver copies the receive and its list of segments.
+        check(unsafe { (self.post_receive)(self.handle.raw(), &mut receive, &mut refused) })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the pair is alive, and this is its only owner.
+        note_release("queue pair", unsafe { ibv_destroy_qp(self.handle.raw()) });
+    }
+}
+
+/// A send of nothing.
+#[inline(always)]
+fn request(id: u64, flags: WorkFlags, is_signalled: bool) -> ibv_send_wr {
+    let when = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
+    ibv_send_wr {
+        wr_id: id,
+        opcode: IBV_WR_SEND,
+        send_flags: when(is_signalled, SIGNALED)
+            | when(
+                flags.contains(WorkFlags::SOLICIT),
+                ibv_send_flags::IBV_SEND_SOLICITED.0,
+            )
+            | when(
+                flags.contains(WorkFlags::FENCE),
+                ibv_send_flags::IBV_SEND_FENCE.0,
+            ),
+        // SAFETY: the rest are numbers and pointers that may be null.
+        ..unsafe { zeroed() }
+    }
+}
+
+/// Turns a send into the operation that `work` asks for.
+#[inline(always)]
+fn aim(request: &mut ibv_send_wr, work: &Work) {
+    let (remote_addr, rkey) = (work.remote_address, work.remote_key);
+    let immediate = &mut request.imm_data_invalidated_rkey_union;
+    request.wr.rdma = rdma_t { remote_addr, rkey };
+    request.opcode = match work.operation {
+        Operation::Write => IBV_WR_RDMA_WRITE,
+        Operation::Read => IBV_WR_RDMA_READ,
+        Operation::SendInvalidate => {
+            immediate.invalidated_rkey = rkey;
+            IBV_WR_SEND_WITH_INV
+        }
+        Operation::WriteImmediate => {
+            // Not swapped to network order, because the reference does not swap it.
+            immediate.imm_data = work.operand as u32;
+            IBV_WR_RDMA_WRITE_WITH_IMM
+        }
+        Operation::FetchAdd | Operation::CompareSwap => {
+            let (compare_add, swap) = (work.operand, work.swap);
+            request.wr.atomic = atomic_t {
+                remote_addr,
+                compare_add,
+                swap,
+                rkey,
+            };
+            match work.operation {
+                Operation::FetchAdd => IBV_WR_ATOMIC_FETCH_AND_ADD,
+                _ => IBV_WR_ATOMIC_CMP_AND_SWP,
+            }
+        }
+        _ => IBV_WR_SEND,
+    };
+}
+
+#[inline(always)]
+fn receive(id: u64, segments: &[Segment]) -> ibv_recv_wr {
+    ibv_recv_wr {
+        wr_id: id,
+        next: ptr::null_mut(),
+        sg_list: segments.as_ptr().cast_mut().cast(),
+        num_sge: segments.len() as _,
+    }
+}
+
+/// A shared receive queue.
+pub struct ReceivePool {
+    handle: Handle<ibv_srq>,
+    _domain: Arc<Domain>,
+}
+
+impl ReceivePool {
+    /// Also gives the depth that the device chose, which is `depth` at least.
+    pub fn new(
+        domain: &Arc<Domain>,
+        depth: u32,
+        segments: u32,
+        tag: usize,
+    ) -> io::Result<(Self, u32)> {
+        let mut attributes = ibv_srq_init_attr {
+            srq_context: tag as _,
+            attr: ibv_srq_attr {
+                max_wr: depth,
+                max_sge: segments,
+                srq_limit: 0,
+            },
+        };
+        // SAFETY: the domain is alive, and the tag is never followed.
+        let handle = Handle::new(unsafe { ibv_create_srq(domain.handle.raw(), &mut attributes) })?;
+        let pool = Self {
+            handle,
+            _domain: domain.clone(),
+        };
+        Ok((pool, attributes.attr.max_wr.max(depth)))
+    }
+
+    /// Keeps the receives that it holds. Not every device can.
+    pub fn resize(&self, depth: u32) -> io::Result<()> {
+        self.modify(depth, 0, ibv_srq_attr_mask::IBV_SRQ_MAX_WR)
+    }
+
+    /// Asks for one event when fewer than `level` receives are left.
+    pub fn arm(&self, level: u32) -> io::Result<()> {
+        self.modify(0, level, ibv_srq_attr_mask::IBV_SRQ_LIMIT)
+    }
+
+    fn modify(&self, max_wr: u32, srq_limit: u32, mask: ibv_srq_attr_mask) -> io::Result<()> {
+        let mut attributes = ibv_srq_attr {
+            max_wr,
+            max_sge: 0,
+            srq_limit,
+        };
+        // SAFETY: the queue is alive.
+        check(unsafe { ibv_modify_srq(self.handle.raw(), &mut attributes, mask.0 as _) })
+    }
+
+    pub fn is_armed(&self) -> bool {
+        let mut attributes = ibv_srq_attr {
+            max_wr: 0,
+            max_sge: 0,
+            srq_limit: 0,
+        };
+        // SAFETY: the queue is alive.
+        unsafe { ibv_query_srq(self.handle.raw(), &mut attributes) };
+        attributes.srq_limit != 0
+    }
+
+    #[inline(always)]
+    pub fn post(&self, id: u64, segments: &[Segment]) -> io::Result<()> {
+        let (mut receive, mut refused) = (receive(id, segments), ptr::null_mut());
+        // SAFETY: the queue is alive, and the driver copies the receive and its list of segments.
+        check(unsafe { ibv_post_srq_recv(self.handle.raw(), &mut receive, &mut refused) })
+    }
+}
+
+impl Drop for ReceivePool {
+    fn drop(&mut self) {
+        // SAFETY: every pair that uses the queue holds it, and so has gone.
+        note_release("shared receive queue", unsafe {
+            ibv_destroy_srq(self.handle.raw())
+        });
+    }
+}

@@ -1,0 +1,133 @@
+//! Gives an endpoint a queue pair that the device will accept, and room for its completions.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+
+use super::endpoint::{Connection, Phase, Requests};
+use super::ffi::{Capacity, QueuePair};
+use super::queues::{Class, Lease, QueueKey};
+use super::{Verbs, device_error};
+use crate::error::{Detail, Result};
+use crate::transport::id::EndpointId;
+
+/// More than this on the device gains nothing, and costs locked memory.
+const DEEPEST: u32 = 8190;
+/// How far the depth may be cut to suit a device whose entries are large.
+const SHALLOWEST: u32 = 64;
+/// The longest run of suppressed requests without a signal.
+const MOST_SILENT: u32 = 63;
+
+/// The most requests, and receives, that one pair is given at a time.
+pub fn deepest_queue(most_requests: u32, most_entries: u32) -> u32 {
+    // Both of a pair's queues and its marker fit one ring.
+    DEEPEST
+        .min(most_requests.saturating_sub(1))
+        .min(most_entries.saturating_sub(1) / 2)
+}
+
+impl Verbs {
+    /// The connection has no id yet, and is not the endpoint's.
+    pub(super) fn new_connection(
+        &mut self,
+        id: EndpointId,
+        peer: SocketAddr,
+        phase: Phase,
+    ) -> Result<Box<Connection>> {
+        let config = self.endpoints[id].config;
+        let requests = config.request_depth.min(self.deepest_queue);
+        let receives = config.receive_depth.min(self.deepest_queue);
+        let class = Class {
+            shared: config.shared_queue,
+            solicited_only: config.solicited_only,
+        };
+        let entries = config
+            .shared_queue
+            .map_or(receives, |shared| self.shared_queues[shared].capacity);
+        let no_ring = |error| device_error(Detail::ResourceEvd, "make a completion queue", &error);
+        let request_key = QueueKey::of(config.request_queue.or(config.receive_queue));
+        let receive_key = QueueKey::of(config.receive_queue.or(config.request_queue));
+        let request_lease = self
+            .queues
+            .lease(request_key, Class::default(), requests + 1)
+            .map_err(no_ring)?;
+        let receive_lease = match self.queues.lease(receive_key, class, entries) {
+            Ok(lease) => lease,
+            Err(error) => {
+                self.queues.release(request_lease);
+                return Err(no_ring(error));
+            }
+        };
+        let (pair, deepest, inline) = match self.new_pair(id, [&request_lease, &receive_lease]) {
+            Ok(made) => made,
+            Err(error) => {
+                self.queues.release(request_lease);
+                self.queues.release(receive_lease);
+                return Err(device_error(
+                    Detail::ResourceEndpoint,
+                    "make a queue pair",
+                    &error,
+                ));
+            }
+        };
+        self.endpoint_of_pair.insert(pair.number, id);
+        let room = requests.min(deepest);
+        Ok(Box::new(Connection {
+            pair: Some(pair),
+            cm_id: None,
+            endpoint: id,
+            phase,
+            peer,
+            requests: Requests {
+                room: room as usize,
+                most_silent: (room / 2).min(MOST_SILENT),
+                inline_below: if inline == 0 { 0 } else { inline + 1 },
+                ..Requests::default()
+            },
+            request_lease,
+            receives: VecDeque::new(),
+            receive_room: 0,
+            receive_capacity: if class.shared.is_some() {
+                0
+            } else {
+                receives.min(deepest) as usize
+            },
+            receive_lease,
+            verdict: None,
+            failure: None,
+            draws_on_pool: false,
+            has_confined_windows: false,
+        }))
+    }
+
+    /// A device tells which mix of depth, segments and inline bytes it takes only by refusing the
+    /// others. Gives the depth and the inline size that it took.
+    fn new_pair(&self, id: EndpointId, leases: [&Lease; 2]) -> io::Result<(QueuePair, u32, u32)> {
+        let config = &self.endpoints[id].config;
+        let domain = &self.memory.zones[config.zone];
+        let pool = config
+            .shared_queue
+            .map(|shared| &self.shared_queues[shared].pool);
+        let own = |value: u32| if pool.is_some() { 0 } else { value.max(1) };
+        let wanted = config
+            .request_depth
+            .max(config.receive_depth)
+            .min(self.deepest_queue);
+        let (mut deepest, mut inline) = (wanted, self.tuning.inline_bytes);
+        loop {
+            let capacity = Capacity {
+                max_send_wr: config.request_depth.min(deepest) + 1,
+                max_recv_wr: own(config.receive_depth.min(deepest)),
+                max_send_sge: config.request_segments.max(1),
+                max_recv_sge: own(config.receive_segments),
+                max_inline_data: inline,
+            };
+            match QueuePair::new(domain, leases.map(|lease| &lease.ring), pool, capacity) {
+                Ok(pair) => return Ok((pair, deepest, inline)),
+                Err(_) if deepest > SHALLOWEST => deepest /= 2,
+                Err(_) if inline > 0 => (deepest, inline) = (wanted, inline / 2),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}

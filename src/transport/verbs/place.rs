@@ -1,0 +1,127 @@
+//! Finds the port that a device name, an interface, an address or a host name stands for.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+
+use super::ffi::{CmChannel, CmId};
+use super::not_found;
+use crate::error::{Error, Result};
+use crate::os::interfaces::{self, InterfaceAddress};
+use crate::os::rdma::{self, RdmaPort};
+
+pub struct Place {
+    pub port: RdmaPort,
+    /// Where we listen, and dial from. There is one at least, and peers are told the first.
+    pub addresses: Vec<SocketAddr>,
+    pub channel: Arc<CmChannel>,
+}
+
+impl Place {
+    /// `number` picks a device's port; 0 is the first that is active, or else the first.
+    pub fn find(name: &str, number: u8) -> Result<Self> {
+        let ports = rdma::ports();
+        if ports.is_empty() {
+            return Err(not_found(format!(
+                "{name:?} needs an RDMA device, and this host has none"
+            )));
+        }
+        if ports.iter().all(|port| port.device != name) {
+            return Self::behind(name, local_addresses(name)?, ports);
+        }
+        let wanted = |port: &RdmaPort| port.device == name && [0, port.number].contains(&number);
+        let port = ports
+            .into_iter()
+            .filter(wanted)
+            .min_by_key(|port| !port.is_active());
+        let port = port.ok_or_else(|| not_found(format!("{name} has no port {number}")))?;
+        Self::at(port)
+    }
+
+    pub fn at(port: RdmaPort) -> Result<Self> {
+        let name = format!("{} port {}", port.device, port.number);
+        Self::behind(&name, port.addresses(), vec![port])
+    }
+
+    /// The connection manager has the last word on which port an address belongs to.
+    fn behind(name: &str, mut addresses: Vec<SocketAddr>, ports: Vec<RdmaPort>) -> Result<Self> {
+        if addresses.is_empty() {
+            return Err(not_found(format!(
+                "{name} has no IP address, which rdma_cm needs: give its network interface one \
+                 (on InfiniBand, load ib_ipoib first)"
+            )));
+        }
+        let channel = CmChannel::new().map_err(|error| match error.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => {
+                Error::system("open rdma_cm", error)
+            }
+            _ => not_found(format!(
+                "cannot open /dev/infiniband/rdma_cm for {name}: {error}; is rdma_ucm loaded, \
+                 and the device's driver (ibverbs-providers) installed?"
+            )),
+        })?;
+        let port_of = |address: &SocketAddr| {
+            let id = CmId::new(&channel, 0).ok()?;
+            id.bind(*address).ok()?;
+            let (device, number) = id.port()?;
+            ports
+                .iter()
+                .find(|port| port.device == device && port.number == number)
+        };
+        let first = addresses
+            .iter()
+            .enumerate()
+            .find_map(|(at, address)| Some((at, port_of(address)?)));
+        let (at, port) = first.ok_or_else(|| {
+            not_found(format!(
+                "no RDMA port is behind the address of {name}; is its interface up?"
+            ))
+        })?;
+        addresses.drain(..at);
+        Ok(Self {
+            port: port.clone(),
+            addresses,
+            channel,
+        })
+    }
+}
+
+/// The addresses of this host that `name` stands for.
+fn local_addresses(name: &str) -> Result<Vec<SocketAddr>> {
+    let all =
+        interfaces::addresses().map_err(|error| Error::system("list the interfaces", error))?;
+    if all.iter().any(|entry| entry.interface == name) {
+        return Ok(rdma::addresses_of(&[name.into()]));
+    }
+    let wanted: Vec<IpAddr> = match name.parse() {
+        Ok(address) => vec![address],
+        Err(_) if may_be_our_host_name(name) => {
+            let resolved = (name, 0).to_socket_addrs().into_iter().flatten();
+            resolved.map(|address| address.ip()).collect()
+        }
+        Err(_) => Vec::new(),
+    };
+    let is_wanted = |entry: &&InterfaceAddress| wanted.contains(&entry.address.ip());
+    let found: Vec<_> = all
+        .iter()
+        .filter(is_wanted)
+        .map(|entry| entry.address)
+        .collect();
+    if found.is_empty() {
+        return Err(not_found(format!(
+            "{name:?} is no RDMA device, interface with an address, address or name of this host"
+        )));
+    }
+    Ok(found)
+}
+
+/// Programs probe dozens of absent devices and interfaces, and each must not cost a DNS query.
+fn may_be_our_host_name(name: &str) -> bool {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let host = read("/proc/sys/kernel/hostname");
+    let short = host.trim().split('.').next().unwrap_or_default();
+    name.contains('.')
+        || (!short.is_empty() && name.contains(short))
+        || read("/etc/hosts")
+            .split_whitespace()
+            .any(|word| word == name)
+}

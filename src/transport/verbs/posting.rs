@@ -1,0 +1,245 @@
+//! Takes in the program's requests and receives, and feeds held ones to the device.
+
+use std::io;
+
+use smallvec::SmallVec;
+
+use super::Verbs;
+use super::endpoint::{Connection, HeldReceive, HeldRequest, Payload, Receive};
+use crate::error::{Error, Result};
+use crate::transport::id::EndpointId;
+use crate::transport::keys::Denial;
+use crate::transport::work::{Completion, Segment, Status, Work, queue_full, request_length};
+use crate::transport::{Ending, Reporter};
+
+#[cold]
+#[inline(never)]
+pub(super) fn refused(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::InvalidInput => {
+            Error::argument(3, format!("the device refused the post: {error}"))
+        }
+        _ => Error::system("post to the device", error),
+    }
+}
+
+impl Verbs {
+    #[inline(always)]
+    pub(super) fn post_request(
+        &mut self,
+        id: EndpointId,
+        work: &Work,
+        segments: &[Segment],
+        to: &mut dyn Reporter,
+    ) -> Result<u32> {
+        let endpoint = &mut self.endpoints[id];
+        let has_response = work.operation.has_response();
+        let total = self
+            .memory
+            .keys
+            .check_local(endpoint.config.zone, segments, has_response)?;
+        let length = request_length(work.operation, total, self.description.limits.message_size)?;
+        if work.operation.is_atomic() && !work.remote_address.is_multiple_of(8) {
+            return Err(Error::argument(5, Denial::Misaligned.reason()));
+        }
+        match endpoint.connection.as_deref_mut() {
+            Some(connection) if connection.requests.posted.len() < connection.requests.room => {
+                // SAFETY: the segments were just found registered, and hold `length` bytes.
+                unsafe { connection.submit(work, segments, length) }.map_err(refused)?;
+            }
+            _ => self.hold_request(id, work, segments, length, to)?,
+        }
+        Ok(length)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn hold_request(
+        &mut self,
+        id: EndpointId,
+        work: &Work,
+        segments: &[Segment],
+        length: u32,
+        to: &mut dyn Reporter,
+    ) -> Result<()> {
+        let Some(connection) = self.make_room(id, work, to)? else {
+            return Ok(());
+        };
+        let payload = if connection.requests.goes_inline(work.operation, length) {
+            let mut bytes = Vec::with_capacity(length as usize);
+            for segment in segments.iter().filter(|segment| segment.length != 0) {
+                let (start, length) = (segment.address as *const u8, segment.length as usize);
+                // SAFETY: the caller found the segment registered.
+                bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(start, length) });
+            }
+            Payload::Copied(bytes)
+        } else {
+            Payload::Registered(SmallVec::from_slice(segments))
+        };
+        connection.requests.held.push_back(HeldRequest {
+            work: *work,
+            length,
+            payload,
+        });
+        self.hurry(id, to);
+        Ok(())
+    }
+
+    /// Checks the depth of the request queue. Flushes `work` if the connection ends meanwhile.
+    pub(super) fn make_room(
+        &mut self,
+        id: EndpointId,
+        work: &Work,
+        to: &mut dyn Reporter,
+    ) -> Result<Option<&mut Connection>> {
+        self.catch_up(id, to);
+        let endpoint = &mut self.endpoints[id];
+        let depth = endpoint.config.request_depth;
+        match endpoint.connection.as_deref_mut() {
+            Some(full) if full.requests.outstanding() >= depth as usize => {
+                Err(queue_full("request", depth))
+            }
+            Some(connection) => Ok(Some(connection)),
+            None => {
+                to.completed(
+                    id,
+                    &Completion::failure(work.cookie, work.operation, Status::Flushed),
+                );
+                Ok(None)
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn post_own_receive(
+        &mut self,
+        id: EndpointId,
+        receive: Receive,
+        segments: &[Segment],
+        to: &mut dyn Reporter,
+    ) -> Result<u64> {
+        let endpoint = &mut self.endpoints[id];
+        let capacity = self
+            .memory
+            .keys
+            .check_local(endpoint.config.zone, segments, true)?;
+        match endpoint.connection.as_deref_mut() {
+            Some(connection) if connection.receives.len() < connection.receive_room => {
+                connection
+                    .submit_receive(receive, segments)
+                    .map_err(refused)?;
+            }
+            _ => self.hold_receive(id, receive, segments, to)?,
+        }
+        Ok(capacity)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn hold_receive(
+        &mut self,
+        id: EndpointId,
+        receive: Receive,
+        segments: &[Segment],
+        to: &mut dyn Reporter,
+    ) -> Result<()> {
+        let was_connected = self.endpoints[id].connection.is_some();
+        self.catch_up(id, to);
+        let depth = self.endpoints[id].config.receive_depth;
+        if self.count_outstanding(id).0 >= depth {
+            return Err(queue_full("receive", depth));
+        }
+        let endpoint = &mut self.endpoints[id];
+        let segments = SmallVec::from_slice(segments);
+        endpoint
+            .held_receives
+            .push_back(HeldReceive { receive, segments });
+        if was_connected && endpoint.connection.is_none() {
+            self.flush_held_receives(id, to);
+        }
+        self.hurry(id, to);
+        Ok(())
+    }
+
+    pub(super) fn count_outstanding(&self, id: EndpointId) -> (u32, u32) {
+        let endpoint = &self.endpoints[id];
+        let (receives, requests) = endpoint.connection.as_ref().map_or((0, 0), |connection| {
+            (connection.receives.len(), connection.requests.outstanding())
+        });
+        (
+            (receives + endpoint.held_receives.len()) as u32,
+            requests as u32,
+        )
+    }
+
+    /// Follows a change that may have made the endpoint's completions urgent.
+    pub(super) fn hurry(&mut self, id: EndpointId, to: &mut dyn Reporter) {
+        self.advance(id);
+        self.catch_up(id, to);
+    }
+
+    /// Does what was waiting for completions, and asks for notice of more if anything still is.
+    #[inline(never)]
+    pub(super) fn advance(&mut self, id: EndpointId) {
+        let endpoint = &mut self.endpoints[id];
+        let Some(connection) = endpoint
+            .connection
+            .as_deref_mut()
+            .filter(|it| !it.is_ending())
+        else {
+            return;
+        };
+        let held_receives = &mut endpoint.held_receives;
+        let fed = feed_requests(connection).and_then(|()| {
+            while connection.receives.len() < connection.receive_room
+                && let Some(held) = held_receives.front()
+            {
+                connection.submit_receive(held.receive, &held.segments)?;
+                held_receives.pop_front();
+            }
+            Ok(())
+        });
+        let requests = &connection.requests;
+        let is_finished = requests.is_finishing && requests.posted.is_empty();
+        let waits =
+            requests.is_finishing || !requests.held.is_empty() || !requests.binds.is_empty();
+        self.queues.set_urgent(&mut connection.request_lease, waits);
+        self.queues
+            .set_urgent(&mut connection.receive_lease, !held_receives.is_empty());
+        match fed {
+            Err(error) => self.condemn(
+                id,
+                Ending::Broken,
+                format!("the device refused a post: {error}"),
+            ),
+            Ok(()) if is_finished => {
+                self.condemn(id, Ending::Disconnected, "we disconnected".into())
+            }
+            Ok(()) => {}
+        }
+    }
+}
+
+fn feed_requests(connection: &mut Connection) -> io::Result<()> {
+    while connection.requests.posted.len() < connection.requests.room
+        && let Some(held) = connection.requests.held.pop_front()
+    {
+        let segments = match &held.payload {
+            Payload::Registered(segments) => &segments[..],
+            Payload::Copied(bytes) => &[Segment {
+                address: bytes.as_ptr() as u64,
+                length: held.length,
+                key: 0,
+            }],
+        };
+        // SAFETY: what goes inline was copied, and the device checks the keys of the rest.
+        if let Err(error) = unsafe { connection.submit(&held.work, segments, held.length) } {
+            connection.requests.held.push_front(held);
+            return Err(error);
+        }
+    }
+    if connection.requests.is_finishing && connection.requests.held.is_empty() {
+        connection.mark_tail()?;
+    }
+    Ok(())
+}
