@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use super::Transport;
+use super::shm::SharedMemory;
 use super::soft::Engine;
 #[cfg(feature = "verbs")]
 use super::verbs::Verbs;
@@ -61,7 +62,7 @@ impl Choice {
         match self {
             Self::Shm => {
                 let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-                let media = Vec::new();
+                let media = vec![Box::new(SharedMemory::alone()) as _];
                 Ok(Box::new(Engine::new("shm", address, media)?))
             }
             #[cfg(feature = "verbs")]

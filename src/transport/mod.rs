@@ -7,6 +7,7 @@
 mod choice;
 pub mod id;
 pub mod keys;
+pub mod shm;
 pub mod soft;
 #[cfg(feature = "verbs")]
 mod verbs;

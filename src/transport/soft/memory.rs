@@ -286,14 +286,20 @@ const EMPTY: Segment = Segment {
 #[derive(Clone, Copy, Debug)]
 pub struct Gather<'a>(Pieces<'a>);
 
+impl<'a> From<Source<'a>> for Gather<'a> {
+    fn from(source: Source<'a>) -> Self {
+        Self(Pieces {
+            address: source.start as usize,
+            left_here: source.length,
+            later: &[],
+            remaining: source.length,
+        })
+    }
+}
+
 impl<'a> From<&'a [u8]> for Gather<'a> {
     fn from(bytes: &'a [u8]) -> Self {
-        Self(Pieces {
-            address: bytes.as_ptr() as usize,
-            left_here: bytes.len(),
-            later: &[],
-            remaining: bytes.len(),
-        })
+        Source::from(bytes).into()
     }
 }
 

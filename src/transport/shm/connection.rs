@@ -1,0 +1,449 @@
+//! One shared-memory connection: its socket, and when and how its channel is used.
+
+use std::net::{Ipv4Addr, Shutdown, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+use super::channel::{Channel, SMALLEST_CHUNK};
+use super::direct::Writer;
+use super::handshake::{self, Kind, Message};
+use super::region::{Lane, Region, Role};
+use crate::error::{Error, Result, explain};
+use crate::os::fork::Private;
+use crate::os::poller::Interest;
+use crate::transport::soft::link::{End, Flow, Link, Parting, ReadDepths, Rest, Step};
+use crate::transport::soft::memory::Gather;
+use crate::transport::soft::port::Port;
+use crate::transport::work::{Operation, Work};
+use crate::transport::{Ending, Outflow, Refusal};
+
+/// A peer that says it polls, and leaves our slots this long, has gone off to do something else.
+const NUDGE_AFTER: Duration = Duration::from_micros(30);
+/// How long a stream is waited for between its batches, rather than sleeping.
+const STREAM_PATIENCE: Duration = Duration::from_micros(50);
+/// How long the bulk areas stay resident after their last use.
+const KEEP_MEMORY: Duration = Duration::from_millis(200);
+const MAX_DISTRUST: u32 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    AwaitingRequest,
+    AwaitingAnswer,
+    AwaitingReady,
+    /// Open, or waiting for the program to answer.
+    Settled,
+}
+
+/// Who is at the other end, and what it may do.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    /// Set if it and we may write into each other's memory.
+    pub process: Option<libc::pid_t>,
+}
+
+pub struct Connection {
+    /// There from the moment that the region is mapped.
+    channel: Option<Channel>,
+    socket: Private<Socket>,
+    stage: Stage,
+    is_awake: bool,
+    /// Someone waits for every request to complete, suppressed ones too.
+    is_draining: bool,
+    writer: Option<Writer>,
+    route: WriteRoute,
+    /// The peer's position when we last saw it change, when that was, and whether we have nudged.
+    stall: Option<(u64, Instant, bool)>,
+    stream_until: Option<Instant>,
+    /// Our lanes' positions, and since when they have been that.
+    quiet_since: Option<(u64, Instant)>,
+}
+
+/// Chooses between the ring and a direct write. The peer's word that it polls can be stale: some
+/// programs poll for a completion, and then spin on memory.
+#[derive(Debug, Default)]
+struct WriteRoute {
+    /// Writes that go direct whatever the peer says, and what that will be after the next nudge.
+    distrust: u32,
+    next_distrust: u32,
+    by_ring_in_a_row: u32,
+    direct_in_a_row: u32,
+}
+
+impl WriteRoute {
+    fn peer_was_away(&mut self) {
+        let was_a_lapse = self.by_ring_in_a_row > 64;
+        self.next_distrust = if was_a_lapse {
+            1
+        } else {
+            (self.next_distrust * 4).clamp(1, MAX_DISTRUST)
+        };
+        self.distrust = self.next_distrust;
+        self.by_ring_in_a_row = 0;
+    }
+
+    /// Says whether to ring the peer too: it may be polling its other connections, and does not
+    /// know that this one is in use.
+    fn went_direct(&mut self) -> bool {
+        self.distrust = self.distrust.saturating_sub(1);
+        self.direct_in_a_row = self.direct_in_a_row.wrapping_add(1);
+        self.direct_in_a_row == 16 || self.direct_in_a_row.is_multiple_of(MAX_DISTRUST)
+    }
+}
+
+#[inline(always)]
+fn open(channel: &mut Option<Channel>) -> &mut Channel {
+    channel.as_mut().expect("an open link has its channel")
+}
+
+impl Connection {
+    pub fn new(socket: Private<Socket>, role: Role, peer: Peer) -> Self {
+        Self {
+            channel: None,
+            socket,
+            stage: match role {
+                Role::Caller => Stage::AwaitingAnswer,
+                Role::Listener => Stage::AwaitingRequest,
+            },
+            is_awake: false,
+            is_draining: false,
+            writer: peer.process.map(Writer::new),
+            route: WriteRoute::default(),
+            stall: None,
+            stream_until: None,
+            quiet_since: None,
+        }
+    }
+
+    fn take_answer(&mut self, message: Message) -> Flow<Step> {
+        match (message.kind, message.region) {
+            (Kind::Accept, Some(file)) => {
+                let failed = |doing, error| End::broken(explain(doing, &error));
+                let region = Region::map(file, Role::Caller)
+                    .map_err(|error| failed("map the peer's region", error))?;
+                self.channel = Some(Channel::new(region, self.writer.is_some()));
+                handshake::send(&self.socket, Kind::Ready, &[], None)
+                    .map_err(|error| failed("answer the peer", error))?;
+                Ok(Step::Established(message.private_data))
+            }
+            (Kind::Reject, _) => {
+                let mut end = End::new(Ending::PeerRejected, "the listening program said no");
+                end.private_data = message.private_data;
+                Err(end)
+            }
+            _ => Err(End::new(
+                Ending::NonPeerRejected,
+                "the listener turned us away; its log says why",
+            )),
+        }
+    }
+
+    /// Wakes the peer, if it sleeps and there is news for it.
+    #[inline(always)]
+    fn spread_news(&mut self) {
+        let channel = open(&mut self.channel);
+        if let Some(news) = channel.news.take()
+            && channel.region.theirs().attention.0.needs_ringing(news)
+        {
+            handshake::ring_doorbell(&self.socket);
+        }
+    }
+
+    #[inline(never)]
+    fn work(&mut self, port: &mut Port<'_>) -> Flow<bool> {
+        let moved = open(&mut self.channel).progress(port);
+        self.spread_news();
+        moved
+    }
+
+    /// Works, and leaves no acknowledgement unheard or untold.
+    fn catch_up(&mut self, port: &mut Port<'_>) -> Flow<bool> {
+        let channel = open(&mut self.channel);
+        let heard = port.has_sent() && channel.hear_consumed(port)?;
+        let moved = channel.progress(port)?;
+        channel.tell_consumed();
+        self.spread_news();
+        Ok(heard || moved)
+    }
+
+    #[inline(never)]
+    fn write_directly(&mut self, work: &Work, payload: Gather<'_>, port: &mut Port<'_>) -> bool {
+        let channel = open(&mut self.channel);
+        let Some(writer) = self
+            .writer
+            .as_mut()
+            .filter(|writer| writer.may_take(payload.length()))
+        else {
+            return false;
+        };
+        // It must not overtake a request in the ring. A fault here is met again by the next poll.
+        if port.has_sent() && (channel.hear_consumed(port).is_err() || port.has_sent()) {
+            return false;
+        }
+        let destination = (work.remote_key, work.remote_address);
+        let has_landed = writer.write(destination, payload, &channel.region, self.socket.as_fd());
+        if has_landed && self.route.went_direct() {
+            handshake::ring_doorbell(&self.socket);
+        }
+        has_landed
+    }
+
+    /// Rings a peer that has stopped polling without saying so yet, once for each stall.
+    fn nudge(&mut self, now: Instant) {
+        let channel = open(&mut self.channel);
+        let ring = &channel.requests_out.ring;
+        if ring.in_flight() == 0
+            || !channel.region.theirs().attention.0.is_polling()
+            || channel.is_peer_starved()
+        {
+            self.stall = None;
+            return;
+        }
+        match &mut self.stall {
+            Some((consumed, since, has_nudged)) if *consumed == ring.consumed() => {
+                if !*has_nudged && now - *since >= NUDGE_AFTER {
+                    *has_nudged = true;
+                    self.route.peer_was_away();
+                    handshake::ring_doorbell(&self.socket);
+                }
+            }
+            stall => *stall = Some((ring.consumed(), now, false)),
+        }
+    }
+
+    /// Gives the bulk areas back if they have been unused for long enough, or says when to look again.
+    fn release_memory(&mut self, now: impl FnOnce() -> Instant) -> Flow<Option<Instant>> {
+        let channel = open(&mut self.channel);
+        if !channel.requests_out.holds_memory() && !channel.responses_out.holds_memory() {
+            return Ok(None);
+        }
+        let now = now();
+        let positions =
+            channel.requests_out.ring.position() + channel.responses_out.ring.position();
+        let since = self
+            .quiet_since
+            .filter(|(then, _)| *then == positions)
+            .map_or(now, |(_, since)| since);
+        if now < since + KEEP_MEMORY {
+            self.quiet_since = Some((positions, since));
+            return Ok(Some(since + KEEP_MEMORY));
+        }
+        channel.hear_responses_consumed()?;
+        channel
+            .requests_out
+            .release_memory(&channel.region, Lane::Requests);
+        channel
+            .responses_out
+            .release_memory(&channel.region, Lane::Responses);
+        self.quiet_since = Some((positions, now));
+        Ok(Some(now + KEEP_MEMORY))
+    }
+
+    fn expects_more(&mut self) -> bool {
+        if std::mem::take(&mut open(&mut self.channel).is_streaming) {
+            self.stream_until = Some(Instant::now() + STREAM_PATIENCE);
+        }
+        self.stream_until.take_if(|until| Instant::now() >= *until);
+        self.stream_until.is_some()
+    }
+}
+
+impl Link for Connection {
+    fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
+    fn interest(&self) -> Interest {
+        Interest::READ
+    }
+
+    fn peer(&self) -> SocketAddr {
+        (Ipv4Addr::LOCALHOST, 0).into()
+    }
+
+    fn is_cheap_to_poll(&self) -> bool {
+        true
+    }
+
+    fn handshake(&mut self) -> Flow<Step> {
+        let received = handshake::receive(&self.socket).inspect_err(|_| {
+            // So that a caller of another version can name ours.
+            let _ = handshake::send(&self.socket, Kind::Refuse, &[], None);
+        });
+        let Some(message) = received? else {
+            return Ok(Step::Pending);
+        };
+        match (
+            std::mem::replace(&mut self.stage, Stage::Settled),
+            message.kind,
+        ) {
+            (Stage::AwaitingRequest, Kind::Request) => Ok(Step::Offered(message.private_data)),
+            (Stage::AwaitingAnswer, _) => self.take_answer(message),
+            (Stage::AwaitingReady, Kind::Ready) => Ok(Step::Established(Vec::new())),
+            _ => Err(End::broken("the peer gave up during the handshake")),
+        }
+    }
+
+    fn accept(&mut self, private_data: &[u8], _: ReadDepths) -> Result<()> {
+        let file =
+            Region::create_file().map_err(|error| Error::system("make a shared region", error))?;
+        let region = Region::map(&file, Role::Listener)
+            .map_err(|error| Error::system("map a shared region", error))?;
+        match handshake::send(&self.socket, Kind::Accept, private_data, Some(file.as_fd())) {
+            // A caller that has gone is an event, which the next step of the handshake brings.
+            Err(error) if !matches!(error.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => {
+                return Err(Error::system("pass the shared region to the caller", error));
+            }
+            _ => {}
+        }
+        self.channel = Some(Channel::new(region, self.writer.is_some()));
+        self.stage = Stage::AwaitingReady;
+        Ok(())
+    }
+
+    fn refuse(&mut self, refusal: Refusal<'_>) {
+        // A caller that has gone needs no answer.
+        let _ = match refusal {
+            Refusal::ByProgram(data) => handshake::send(&self.socket, Kind::Reject, data, None),
+            Refusal::ByProvider => handshake::send(&self.socket, Kind::Refuse, &[], None),
+        };
+    }
+
+    fn send_at_once(
+        &mut self,
+        work: &Work,
+        payload: Gather<'_>,
+        port: &mut Port<'_>,
+    ) -> Option<u64> {
+        if work.operation == Operation::Write {
+            if self.route.distrust == 0
+                && open(&mut self.channel)
+                    .region
+                    .theirs()
+                    .attention
+                    .0
+                    .is_polling()
+            {
+                self.route.by_ring_in_a_row = self.route.by_ring_in_a_row.saturating_add(1);
+                self.route.direct_in_a_row = 0;
+            } else if self.write_directly(work, payload, port) {
+                return Some(0);
+            }
+        }
+        let channel = open(&mut self.channel);
+        let length = payload.length();
+        if length > SMALLEST_CHUNK || work.operation == Operation::WriteImmediate {
+            return None;
+        }
+        if !channel.requests_out.ring.has_room() {
+            channel.hear_consumed(port).ok()?;
+        }
+        if !channel.push_data(work, 0, length as u32, payload) {
+            return None;
+        }
+        let mark = channel.requests_out.ring.position();
+        self.spread_news();
+        Some(mark)
+    }
+
+    fn transmit(&mut self, port: &mut Port<'_>) -> Flow<()> {
+        let channel = open(&mut self.channel);
+        if channel.requests_out.ring.in_flight() != 0 {
+            channel.hear_consumed(port)?;
+        }
+        let outcome = channel.transmit(port);
+        self.spread_news();
+        outcome.map(drop)
+    }
+
+    fn progress(&mut self, port: &mut Port<'_>) -> Flow<bool> {
+        if open(&mut self.channel).is_idle(port) && !self.is_draining {
+            return Ok(false);
+        }
+        if self.is_draining {
+            self.is_draining = port.has_sent() || port.has_unsent();
+            return self.catch_up(port);
+        }
+        self.work(port)
+    }
+
+    fn on_ready(&mut self, port: &mut Port<'_>) -> Flow<()> {
+        if !handshake::answer_doorbell(&self.socket) {
+            match open(&mut self.channel).drain(port)? {}
+        }
+        self.catch_up(port).map(drop)
+    }
+
+    fn inspect(&mut self, port: &mut Port<'_>, now: Instant) -> Flow<()> {
+        self.catch_up(port)?;
+        self.nudge(now);
+        self.release_memory(|| now).map(drop)
+    }
+
+    fn outflow(&mut self, port: &mut Port<'_>) -> Flow<Outflow> {
+        self.catch_up(port)?;
+        self.is_draining = port.has_sent() || port.has_unsent();
+        Ok(match self.is_draining {
+            false => Outflow::Done,
+            true if open(&mut self.channel).is_peer_starved() => Outflow::Stalled,
+            true => Outflow::Moving,
+        })
+    }
+
+    fn wake(&mut self) {
+        self.is_awake = true;
+        open(&mut self.channel).region.ours().attention.0.wake();
+    }
+
+    fn rest(&mut self, port: &mut Port<'_>) -> Flow<Rest> {
+        if self.is_awake && self.expects_more() {
+            return Ok(Rest::Busy);
+        }
+        // A stray acknowledgement or message need not keep us up, so there is a second try.
+        for _ in 0..2 {
+            let channel = open(&mut self.channel);
+            let wants_credit = channel.awaits_peer(port) || self.is_draining;
+            channel.region.ours().attention.0.fall_asleep(wants_credit);
+            if !self.catch_up(port)? && (wants_credit || !open(&mut self.channel).awaits_peer(port))
+            {
+                self.is_awake = false;
+                return Ok(Rest::Asleep(self.release_memory(Instant::now)?));
+            }
+        }
+        if self.is_awake {
+            self.wake();
+        }
+        Ok(Rest::Busy)
+    }
+
+    fn revoke(&mut self, key: u32) {
+        if let Some(Channel {
+            lender: Some(lender),
+            region,
+            ..
+        }) = &mut self.channel
+        {
+            lender.revoke(Some(key), region, self.socket.as_fd());
+        }
+    }
+
+    fn close(&mut self, port: Option<&mut Port<'_>>, end: Option<&End>) {
+        if let Some(channel) = &mut self.channel {
+            if let (Some(port), None) = (port, end) {
+                // What cannot be collected is flushed.
+                let _ = channel.collect_outcomes(port);
+            }
+            if let Some(lender) = &mut channel.lender {
+                lender.revoke(None, &channel.region, self.socket.as_fd());
+            }
+            channel.close(end);
+        }
+    }
+
+    fn part(&mut self) -> Parting {
+        // Closing would not do if a child that the program is spawning still had the socket.
+        let _ = self.socket.shutdown(Shutdown::Both);
+        Parting::Done
+    }
+}

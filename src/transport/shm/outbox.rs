@@ -1,0 +1,139 @@
+//! The sending end of a lane: a ring of slots, and the bulk area for payloads that outgrow them.
+
+use std::collections::VecDeque;
+
+use super::region::{BULK_BYTES, Lane, Region};
+use super::ring::{Header, INLINE_BYTES, Producer, Slot};
+use crate::transport::soft::memory::Gather;
+
+pub const LINE_BYTES: usize = 64;
+/// While streaming, the slot this far ahead is fetched, so that writing it does not wait.
+const PREFETCH_SLOTS: usize = 8;
+
+#[derive(Debug, Default)]
+pub struct Outbox<const SLOTS: usize> {
+    pub ring: Producer<SLOTS>,
+    /// The position and the offset of each payload that may still be in the bulk area.
+    payloads: VecDeque<(u64, usize)>,
+    /// Where the newest of them ends.
+    head: usize,
+    /// How much of the bulk area has been touched since it was last given back.
+    touched: usize,
+}
+
+impl<const SLOTS: usize> Outbox<SLOTS> {
+    /// Sends `header` with `payload`, if there is room for both.
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        (region, lane, slots): (&Region, Lane, &[Slot; SLOTS]),
+        mut header: Header,
+        payload: Gather<'_>,
+    ) -> bool {
+        if !self.ring.has_room() {
+            return false;
+        }
+        header.length = payload.length() as u32;
+        if payload.length() <= INLINE_BYTES {
+            payload.copy_to(self.ring.slot(slots, 0).inline_target());
+        } else if let Some(offset) = self.allocate(payload.length()) {
+            payload.copy_to(region.our_bulk(lane, offset, payload.length()));
+            header.line = (offset / LINE_BYTES) as u16;
+        } else {
+            return false;
+        }
+        self.ring.publish(slots, &header);
+        // In a ping-pong this would only take the line away from a consumer that will poll it.
+        if (PREFETCH_SLOTS..SLOTS - PREFETCH_SLOTS).contains(&self.ring.in_flight()) {
+            prefetch_for_writing(self.ring.slot(slots, PREFETCH_SLOTS));
+        }
+        true
+    }
+
+    /// Starts again from the front whenever the area is empty, so that light use stays in cache.
+    fn allocate(&mut self, length: usize) -> Option<usize> {
+        let consumed = self.ring.consumed();
+        while self
+            .payloads
+            .front()
+            .is_some_and(|(position, _)| *position < consumed)
+        {
+            self.payloads.pop_front();
+        }
+        let length = length.next_multiple_of(LINE_BYTES);
+        let offset = match self.payloads.front() {
+            None => 0,
+            Some(&(_, tail)) if self.head <= tail => {
+                (self.head + length <= tail).then_some(self.head)?
+            }
+            Some(_) if self.head + length <= BULK_BYTES => self.head,
+            Some(&(_, tail)) => (length <= tail).then_some(0)?,
+        };
+        self.payloads.push_back((self.ring.position(), offset));
+        self.head = offset + length;
+        self.touched = self.touched.max(self.head);
+        Some(offset)
+    }
+
+    /// One page is kept, so that occasional short messages do not fault each time.
+    pub fn holds_memory(&self) -> bool {
+        self.touched > 4096
+    }
+
+    pub fn release_memory(&mut self, region: &Region, lane: Lane) {
+        if self.holds_memory() && self.ring.in_flight() == 0 {
+            region.release_bulk(lane);
+            self.payloads = VecDeque::new();
+            self.touched = 0;
+        }
+    }
+}
+
+#[inline(always)]
+fn prefetch_for_writing(_slot: &Slot) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes no memory, and processors without this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _slot, options(nostack, readonly, preserves_flags));
+    }
+}
+
+#[inline(always)]
+pub fn prefetch_for_reading(_slot: &Slot) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes no memory.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) _slot, options(nostack, readonly, preserves_flags));
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn payloads_in_flight_never_overlap(steps in prop::collection::vec((33..300_000usize, 0..3usize), 1..200)) {
+            let slots: [Slot; 16] = Default::default();
+            let mut outbox = Outbox::<16>::default();
+            let mut live = VecDeque::new();
+            for (length, consumed) in steps {
+                let offset = outbox.ring.has_room().then(|| outbox.allocate(length)).flatten();
+                prop_assert!(offset.is_some() || !live.is_empty());
+                if let Some(start) = offset {
+                    prop_assert!(start + length <= BULK_BYTES);
+                    prop_assert!(live.iter().all(|(from, to)| start >= *to || start + length <= *from));
+                    live.push_back((start, start + length));
+                    outbox.ring.publish(&slots, &Header::default());
+                }
+                let consumed = live.drain(..consumed.min(live.len())).count();
+                outbox.ring.hear(outbox.ring.consumed() as u32 + consumed as u32).unwrap();
+            }
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The memory that the two ends of a connection share, and its layout.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+
+use rustix::fs::{
+    MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create,
+};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+
+use super::atomics::{AtomicU32, AtomicU64};
+use super::attention::Attention;
+use super::direct::{DirectWrite, Grants};
+use super::ring::Slot;
+use crate::transport::soft::memory::{Source, Target};
+
+/// Of this layout, the slots' meaning and the handshake. Ends that differ refuse each other.
+pub const VERSION: u32 = 1;
+
+pub const REQUEST_SLOTS: usize = 256;
+pub const RESPONSE_SLOTS: usize = 64;
+/// For the payloads of one lane that do not fit in their slots.
+pub const BULK_BYTES: usize = 1 << 20;
+
+/// Two cache lines, since processors fetch them in pairs.
+#[repr(C, align(128))]
+pub struct Apart<T>(pub T);
+
+/// What a side tells about the slots that the other has produced.
+#[repr(C)]
+pub struct Consumed {
+    pub requests: AtomicU32,
+    pub responses: AtomicU32,
+    /// The position of the request that waits for a receive, with bit 32 set; or 0.
+    pub starved_at: AtomicU64,
+    /// 0 while the side is open, and then a `Closure`.
+    pub closure: AtomicU32,
+}
+
+/// What one side writes, and the other reads.
+#[repr(C)]
+pub struct Side {
+    pub consumed: Apart<Consumed>,
+    pub attention: Apart<Attention>,
+    pub direct_write: Apart<DirectWrite>,
+    pub grants: Apart<Grants>,
+    pub requests: [Slot; REQUEST_SLOTS],
+    pub responses: [Slot; RESPONSE_SLOTS],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Requests,
+    Responses,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Caller,
+    Listener,
+}
+
+/// A multiple of any page size, so that the bulk areas can be given back.
+const SIDES_BYTES: usize = 1 << 16;
+pub const REGION_BYTES: usize = SIDES_BYTES + 4 * BULK_BYTES;
+#[cfg(not(loom))]
+const _: () = assert!(2 * size_of::<Side>() <= SIDES_BYTES && size_of::<Slot>() == 64);
+
+/// Two `Side`s, and after them a bulk area for each of their lanes. Pages cost nothing until used.
+pub struct Region {
+    ours: NonNull<Side>,
+    theirs: NonNull<Side>,
+    base: NonNull<u8>,
+    role: Role,
+}
+
+// SAFETY: the mapping belongs to no thread, and everything in it is atomic or only copied.
+unsafe impl Send for Region {}
+
+impl Region {
+    /// A new region, sealed so that no peer can shrink it and make our accesses fault.
+    pub fn create_file() -> io::Result<OwnedFd> {
+        let file = memfd_create(
+            c"udapl-shm",
+            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+        )?;
+        ftruncate(&file, REGION_BYTES as u64)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(file)
+    }
+
+    pub fn map(file: impl AsFd, role: Role) -> io::Result<Self> {
+        let status = fstat(&file)?;
+        // Huge pages can fault when the pool runs dry, which a seal does not prevent.
+        let is_plain_memory = rustix::fs::fstatfs(&file)?.f_type as u64 == libc::TMPFS_MAGIC as u64;
+        if !(is_plain_memory
+            && fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
+            && status.st_size == REGION_BYTES as _)
+        {
+            return Err(io::Error::other(
+                "it is not a sealed region of the right size",
+            ));
+        }
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping, wherever the kernel likes.
+        let base = unsafe {
+            mmap(
+                std::ptr::null_mut(),
+                REGION_BYTES,
+                protection,
+                MapFlags::SHARED,
+                file,
+                0,
+            )
+        }?;
+        for advice in [Advice::LinuxDontFork, Advice::LinuxNoHugepage] {
+            // SAFETY: neither changes the contents. Both only save memory, so failure is harmless.
+            let _ = unsafe { madvise(base, REGION_BYTES, advice) };
+        }
+        let base = NonNull::new(base.cast::<u8>()).ok_or(io::ErrorKind::OutOfMemory)?;
+        // SAFETY: both sides lie within `SIDES_BYTES`.
+        let side = |role: usize| unsafe { base.cast::<Side>().add(role) };
+        Ok(Self {
+            ours: side(role as usize),
+            theirs: side(1 - role as usize),
+            base,
+            role,
+        })
+    }
+
+    #[inline(always)]
+    pub fn ours(&self) -> &Side {
+        // SAFETY: it is mapped while `self` lives, and any bits are valid for its atomics and cells.
+        unsafe { self.ours.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn theirs(&self) -> &Side {
+        // SAFETY: as for `ours`.
+        unsafe { self.theirs.as_ref() }
+    }
+
+    #[inline(always)]
+    fn bulk(&self, role: usize, lane: Lane, offset: usize, length: usize) -> Option<*mut u8> {
+        let area = SIDES_BYTES + (2 * role + lane as usize) * BULK_BYTES;
+        (offset <= BULK_BYTES && length <= BULK_BYTES - offset)
+            .then(|| self.base.as_ptr().wrapping_add(area + offset))
+    }
+
+    #[inline(always)]
+    pub fn our_bulk(&self, lane: Lane, offset: usize, length: usize) -> Target<'_> {
+        let start = self.bulk(self.role as usize, lane, offset, length);
+        // SAFETY: the range is within the mapping.
+        unsafe { Target::new(start.expect("our own allocation is in bounds"), length) }
+    }
+
+    /// `None` if the peer has named a range outside its area.
+    #[inline(always)]
+    pub fn their_bulk(&self, lane: Lane, offset: usize, length: usize) -> Option<Source<'_>> {
+        let start = self.bulk(1 - self.role as usize, lane, offset, length)?;
+        // SAFETY: the range is within the mapping.
+        Some(unsafe { Source::new(start, length) })
+    }
+
+    /// Gives the pages of one of our bulk areas, which holds nothing, back to the system.
+    pub fn release_bulk(&self, lane: Lane) {
+        let area = self.our_bulk(lane, 0, BULK_BYTES);
+        // SAFETY: the area stays mapped, and reads as zeros afterwards. Failure only costs memory.
+        let _ = unsafe { madvise(area.as_ptr().cast(), BULK_BYTES, Advice::LinuxRemove) };
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: every view of the mapping borrows `self`.
+        let _ = unsafe { munmap(self.base.as_ptr().cast(), REGION_BYTES) };
+    }
+}

@@ -1,0 +1,218 @@
+//! A ring of one-line slots, with one producer and one consumer in different processes.
+//!
+//! A slot announces itself by its stamp, so no counter is shared per message. The consumer tells
+//! its position when it sees fit, and the producer reuses slots up to there.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::atomics::AtomicU64;
+use crate::transport::soft::memory::{Source, Target};
+
+pub const INLINE_BYTES: usize = 32;
+
+#[derive(Default)]
+#[repr(C, align(64))]
+pub struct Slot {
+    /// The first holds the stamp, and is written last.
+    words: [AtomicU64; 4],
+    inline: UnsafeCell<[u8; INLINE_BYTES]>,
+}
+
+// SAFETY: the inline bytes are only ever copied through raw pointers, and never interpreted in place.
+unsafe impl Sync for Slot {}
+
+/// What a slot says. From a peer, any bits may be in it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    pub kind: u8,
+    pub flags: u8,
+    /// Where in the bulk area the payload starts, in cache lines, if it is too long to be inline.
+    pub line: u16,
+    /// How far the sender had consumed our requests.
+    pub acknowledged: u32,
+    /// The payload of this slot.
+    pub length: u32,
+    pub address: u64,
+    pub key: u32,
+    /// What is left of the whole message, this slot's payload included.
+    pub remaining: u32,
+}
+
+#[inline(always)]
+fn join(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+/// Never what the slot held one lap earlier, nor the zero of a new region.
+#[inline(always)]
+fn stamp(position: u64) -> u32 {
+    (position as u32).wrapping_add(1)
+}
+
+impl Slot {
+    #[inline(always)]
+    pub fn inline_target(&self) -> Target<'_> {
+        // SAFETY: the bytes are in an `UnsafeCell` that is never borrowed.
+        unsafe { Target::new(self.inline.get().cast(), INLINE_BYTES) }
+    }
+
+    #[inline(always)]
+    pub fn inline_source(&self) -> Source<'_> {
+        // SAFETY: as above.
+        unsafe { Source::new(self.inline.get().cast(), INLINE_BYTES) }
+    }
+}
+
+/// The peer claims to have consumed slots that were never produced.
+#[derive(Debug)]
+pub struct Overrun;
+
+/// `SLOTS` is a power of two.
+#[derive(Debug, Default)]
+pub struct Producer<const SLOTS: usize> {
+    position: u64,
+    consumed: u64,
+}
+
+impl<const SLOTS: usize> Producer<SLOTS> {
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// As far as we have heard.
+    #[inline(always)]
+    pub fn consumed(&self) -> u64 {
+        self.consumed
+    }
+
+    #[inline(always)]
+    pub fn in_flight(&self) -> usize {
+        (self.position - self.consumed) as usize
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.in_flight() < SLOTS
+    }
+
+    /// The slot that is `ahead` places past the next to be published.
+    #[inline(always)]
+    pub fn slot<'a>(&self, slots: &'a [Slot; SLOTS], ahead: usize) -> &'a Slot {
+        &slots[(self.position as usize).wrapping_add(ahead) % SLOTS]
+    }
+
+    /// There is room, and the payload is in place.
+    #[inline(always)]
+    pub fn publish(&mut self, slots: &[Slot; SLOTS], header: &Header) {
+        let [first, second, third, fourth] = &self.slot(slots, 0).words;
+        second.store(join(header.acknowledged, header.length), Relaxed);
+        third.store(header.address, Relaxed);
+        fourth.store(join(header.key, header.remaining), Relaxed);
+        let label =
+            u32::from(header.kind) | u32::from(header.flags) << 8 | u32::from(header.line) << 16;
+        first.store(join(stamp(self.position), label), Release);
+        self.position += 1;
+    }
+
+    /// Takes in the consumer's position, read with `Acquire`, and says whether it is news. It comes
+    /// by two routes, so an old one is no fault.
+    #[inline(always)]
+    pub fn hear(&mut self, position: u32) -> Result<bool, Overrun> {
+        match usize::try_from(position.wrapping_sub(self.consumed as u32).cast_signed()) {
+            Err(_) | Ok(0) => Ok(false),
+            Ok(gain) if gain > self.in_flight() => Err(Overrun),
+            Ok(gain) => {
+                self.consumed += gain as u64;
+                Ok(true)
+            }
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Consumer<const SLOTS: usize> {
+    position: u64,
+}
+
+impl<const SLOTS: usize> Consumer<SLOTS> {
+    /// Tell it to the producer with `Release`.
+    #[inline(always)]
+    pub fn position(&self) -> u32 {
+        self.position as u32
+    }
+
+    /// The slot that is `ahead` places past the next to be consumed.
+    #[inline(always)]
+    pub fn slot<'a>(&self, slots: &'a [Slot; SLOTS], ahead: usize) -> &'a Slot {
+        &slots[(self.position as usize).wrapping_add(ahead) % SLOTS]
+    }
+
+    #[inline(always)]
+    pub fn is_ready(&self, slots: &[Slot; SLOTS]) -> bool {
+        self.slot(slots, 0).words[0].load(Relaxed) as u32 == stamp(self.position)
+    }
+
+    /// A private copy of the next header, which the peer cannot change after it has been checked.
+    #[inline(always)]
+    pub fn peek(&self, slots: &[Slot; SLOTS]) -> Option<Header> {
+        let [first, second, third, fourth] = &self.slot(slots, 0).words;
+        let first = first.load(Acquire);
+        if first as u32 != stamp(self.position) {
+            return None;
+        }
+        let (second, fourth) = (second.load(Relaxed), fourth.load(Relaxed));
+        Some(Header {
+            kind: (first >> 32) as u8,
+            flags: (first >> 40) as u8,
+            line: (first >> 48) as u16,
+            acknowledged: second as u32,
+            length: (second >> 32) as u32,
+            address: third.load(Relaxed),
+            key: fourth as u32,
+            remaining: (fourth >> 32) as u32,
+        })
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.position += 1;
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn positions_wrap_at_32_bits() {
+        let slots: [Slot; 2] = Default::default();
+        let start = u64::from(u32::MAX) - 5;
+        let mut producer = Producer::<2> {
+            position: start,
+            consumed: start,
+        };
+        let mut consumer = Consumer::<2> { position: start };
+        for address in 0..12 {
+            assert_eq!(consumer.peek(&slots), None);
+            let header = Header {
+                kind: 1,
+                flags: 2,
+                line: 3,
+                acknowledged: 4,
+                length: 5,
+                address,
+                key: 6,
+                remaining: 7,
+            };
+            producer.publish(&slots, &header);
+            assert_eq!(consumer.peek(&slots), Some(header));
+            consumer.advance();
+            assert!(producer.hear(consumer.position().wrapping_add(1)).is_err());
+            assert!(producer.hear(consumer.position()).unwrap());
+            assert!(!producer.hear(consumer.position().wrapping_sub(1)).unwrap());
+            assert_eq!(producer.in_flight(), 0);
+        }
+    }
+}
