@@ -58,6 +58,7 @@ pub enum Detail {
     HandleEvdRequest,
     HandleEvdRecv,
     HandleEvdConn,
+    HandleEvdAsync,
 
     EpUnconnected,
     EpActivePending,

@@ -1,6 +1,6 @@
 //! Finds and reads the dat.conf files.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::{Conf, Origin, Problem};
+use crate::settings::{self, is_privileged};
 
 const SYSTEM_FILES: [&str; 2] = ["/etc/dat.conf", "/etc/rdma/dat.conf"];
 
@@ -15,7 +16,7 @@ const SYSTEM_FILES: [&str; 2] = ["/etc/dat.conf", "/etc/rdma/dat.conf"];
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 pub(super) fn read_all(conf: &mut Conf) {
-    if let Some(path) = variable("DAT_OVERRIDE") {
+    if let Some(path) = settings::OVERRIDE.raw() {
         return read(
             conf,
             path.as_ref(),
@@ -93,13 +94,4 @@ fn own_file() -> Option<PathBuf> {
             .contains(&address)
             .then(|| OsStr::from_bytes(path).into())
     })
-}
-
-fn is_privileged() -> bool {
-    // SAFETY: getauxval has no preconditions.
-    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
-}
-
-pub(super) fn variable(name: &str) -> Option<OsString> {
-    std::env::var_os(name).filter(|value| !value.is_empty() && !is_privileged())
 }

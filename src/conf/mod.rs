@@ -13,6 +13,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
+use crate::settings;
+
 /// The longest adapter name, in bytes.
 pub const NAME_LIMIT: usize = 255;
 
@@ -170,7 +172,7 @@ impl Conf {
     /// Reads `DAT_OVERRIDE`, or else the system's files and the installation's own. Logs nothing.
     pub fn load() -> Self {
         let mut conf = Self {
-            forced_transport: forced_transport(),
+            forced_transport: settings::TRANSPORT.text(),
             ..Self::default()
         };
         files::read_all(&mut conf);
@@ -241,9 +243,4 @@ impl Conf {
 /// The transports' own names, then the customary names of this machine's devices.
 pub fn built_in(version: Version) -> Vec<Entry> {
     builtin::listed(builtin::SYSFS_DEVICES.as_ref(), version)
-}
-
-/// The `ia_params` that replace those of every entry.
-pub fn forced_transport() -> Option<String> {
-    files::variable("DAPL_TRANSPORT").map(|value| value.to_string_lossy().into_owned())
 }

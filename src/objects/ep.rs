@@ -16,7 +16,7 @@ use crate::transport::{EndpointConfig, Limits};
 
 bitflags::bitflags! {
     /// The values are those of `DAT_COMPLETION_FLAGS`.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct CompletionFlags: u32 {
         const SUPPRESS = 0x01;
         const SOLICITED_WAIT = 0x02;
@@ -67,7 +67,7 @@ impl EpState {
 }
 
 /// As in the reference, the two sizes are checked against the device and then only reported.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Attributes {
     pub max_message_size: u64,
     pub max_rdma_size: u64,

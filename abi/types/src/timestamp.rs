@@ -5,6 +5,9 @@ use super::*;
 /// `dat_extension_op(evd, DAT_TIMESTAMP_ENABLE_OP)` makes a dispatcher stamp its DTO completions.
 pub const DAT_TIMESTAMP_ENABLE_OP: DAT_EXTENDED_OP = 0x800;
 
+/// Undoes that.
+pub const DAT_TIMESTAMP_DISABLE_OP: DAT_EXTENDED_OP = 0x801;
+
 /// The word of `event_extension_data` that holds a completion's time, in nanoseconds.
 pub const DAT_TIMESTAMP_TIME_WORD: usize = 6;
 

@@ -1,0 +1,233 @@
+//! Taking events from a dispatcher, as C lays them out. Only the members that apply are written.
+
+use std::time::Duration;
+
+use udapl::error::{Error, Result};
+use udapl::objects::Handle;
+use udapl::objects::evd::{self, Found};
+use udapl::objects::event::{Event, Notice};
+use udapl::transport::Ending;
+use udapl::transport::work::Completion;
+
+use super::adapter::program_handle;
+use crate::arguments::{Optional, Out, to_count, to_length};
+use crate::types::*;
+
+#[inline(always)]
+pub fn evd_dequeue(evd: Handle, event: Out<DAT_EVENT>) -> Result<DAT_RETURN> {
+    Ok(deliver(evd, evd::dequeue(evd)?, event, DAT_QUEUE_EMPTY))
+}
+
+#[inline(always)]
+pub fn evd_wait(
+    evd: Handle,
+    timeout: Option<Duration>,
+    threshold: u32,
+    event: Out<DAT_EVENT>,
+    nmore: Optional<DAT_COUNT>,
+) -> Result<DAT_RETURN> {
+    let (found, left) = evd::wait(evd, timeout, threshold)?;
+    nmore.set(to_count(left));
+    Ok(deliver(evd, found, event, DAT_TIMEOUT_EXPIRED))
+}
+
+pub fn evd_post_se(evd: Handle, event: &DAT_EVENT) -> Result<()> {
+    if event.event_number != DAT_SOFTWARE_EVENT {
+        return Err(Error::argument(
+            2,
+            "the event's number must be DAT_SOFTWARE_EVENT",
+        ));
+    }
+    // SAFETY: the number says that this is the member in use.
+    evd::post_software_event(evd, unsafe { event.event_data.software_event_data.pointer }
+        as usize)
+}
+
+#[inline(always)]
+fn deliver(evd: Handle, found: Found, out: Out<DAT_EVENT>, if_none: DAT_RETURN_TYPE) -> DAT_RETURN {
+    let out = out.as_ptr();
+    let event = match found {
+        Found::Event(event) => event,
+        Found::Nothing { is_bare: true } => return if_none,
+        Found::Nothing { is_bare: false } => return DAT_CLASS_ERROR | if_none,
+    };
+    // SAFETY: `out` has room for an event, and is only written.
+    unsafe {
+        (*out).evd_handle = evd.pointer();
+        (*out).event_number = match event {
+            Event::Transfer {
+                ep,
+                completion,
+                clock,
+            } => {
+                (*out).event_data.dto_completion_event_data = transfer_data(ep, &completion);
+                #[cfg(dat2)]
+                let number = super::extension::write_extension_data(out, &completion, clock);
+                #[cfg(not(dat2))]
+                let (number, _) = (DAT_DTO_COMPLETION_EVENT, clock);
+                number
+            }
+            other => write_data(&raw mut (*out).event_data, other),
+        };
+    }
+    DAT_SUCCESS
+}
+
+#[inline(always)]
+fn transfer_data(ep: Handle, completion: &Completion) -> DAT_DTO_COMPLETION_EVENT_DATA {
+    #[cfg(dat2)]
+    use udapl::transport::work::Operation;
+    DAT_DTO_COMPLETION_EVENT_DATA {
+        ep_handle: ep.pointer(),
+        user_cookie: DAT_CONTEXT {
+            as_64: completion.cookie,
+        },
+        status: completion.status as DAT_DTO_COMPLETION_STATUS,
+        transfered_length: to_length(completion.length),
+        #[cfg(dat2)]
+        operation: match completion.operation {
+            Operation::Send | Operation::SendInvalidate => DAT_DTO_SEND,
+            Operation::Write => DAT_DTO_RDMA_WRITE,
+            Operation::WriteImmediate => DAT_IB_DTO_RDMA_WRITE_IMMED,
+            Operation::Read => DAT_DTO_RDMA_READ,
+            Operation::FetchAdd => DAT_IB_DTO_FETCH_ADD,
+            Operation::CompareSwap => DAT_IB_DTO_CMP_SWAP,
+            Operation::Bind => DAT_DTO_BIND_MW,
+            Operation::Receive => DAT_DTO_RECEIVE,
+            Operation::ReceiveInvalidate => DAT_DTO_RECEIVE_WITH_INVALIDATE,
+            Operation::ReceiveImmediate => DAT_IB_DTO_RECV_IMMED,
+        },
+        #[cfg(dat2)]
+        rmr_context: match completion.operation {
+            Operation::ReceiveInvalidate => completion.immediate,
+            _ => 0,
+        },
+    }
+}
+
+/// Gives the event's number.
+#[cold]
+#[inline(never)]
+unsafe fn write_data(out: *mut DAT_EVENT_DATA, event: Event) -> DAT_EVENT_NUMBER {
+    let (number, data) = match event {
+        Event::Transfer { ep, completion, .. } => (
+            DAT_DTO_COMPLETION_EVENT,
+            DAT_EVENT_DATA {
+                dto_completion_event_data: transfer_data(ep, &completion),
+            },
+        ),
+        Event::Bind { rmr, completion } => {
+            let rmr_completion_event_data = DAT_RMR_BIND_COMPLETION_EVENT_DATA {
+                rmr_handle: rmr.pointer(),
+                user_cookie: DAT_CONTEXT {
+                    as_64: completion.cookie,
+                },
+                status: completion.status as DAT_DTO_COMPLETION_STATUS,
+            };
+            (
+                DAT_RMR_BIND_COMPLETION_EVENT,
+                DAT_EVENT_DATA {
+                    rmr_completion_event_data,
+                },
+            )
+        }
+        Event::Request {
+            service_point,
+            cr,
+            qualifier,
+            local_address,
+        } => {
+            let cr_arrival_event_data = DAT_CR_ARRIVAL_EVENT_DATA {
+                sp_handle: DAT_SP_HANDLE {
+                    psp_handle: service_point.pointer(),
+                },
+                local_ia_address_ptr: local_address as _,
+                conn_qual: qualifier,
+                cr_handle: cr.pointer(),
+                #[cfg(dat2)]
+                truncate_flag: DAT_FALSE,
+            };
+            (
+                DAT_CONNECTION_REQUEST_EVENT,
+                DAT_EVENT_DATA {
+                    cr_arrival_event_data,
+                },
+            )
+        }
+        Event::Connection {
+            ep,
+            ending,
+            private_data,
+            private_data_length,
+        } => {
+            let connect_event_data = DAT_CONNECTION_EVENT_DATA {
+                ep_handle: ep.pointer(),
+                private_data_size: to_count(private_data_length),
+                private_data: private_data as _,
+            };
+            (
+                connection_number(ending),
+                DAT_EVENT_DATA { connect_event_data },
+            )
+        }
+        Event::Async { subject, notice } => {
+            let (number, reason) = number_and_reason(notice);
+            let dat_handle = match notice {
+                Notice::IaCatastrophic | Notice::PortDown => program_handle(subject),
+                _ => subject.pointer(),
+            };
+            let asynch_error_event_data = DAT_ASYNCH_ERROR_EVENT_DATA {
+                dat_handle,
+                reason: to_count(reason),
+            };
+            (
+                number,
+                DAT_EVENT_DATA {
+                    asynch_error_event_data,
+                },
+            )
+        }
+        Event::Software(pointer) => {
+            let software_event_data = DAT_SOFTWARE_EVENT_DATA {
+                pointer: pointer as _,
+            };
+            (
+                DAT_SOFTWARE_EVENT,
+                DAT_EVENT_DATA {
+                    software_event_data,
+                },
+            )
+        }
+    };
+    // SAFETY: the caller gives room for it.
+    unsafe { out.write(data) };
+    number
+}
+
+fn connection_number(ending: Option<Ending>) -> DAT_EVENT_NUMBER {
+    match ending {
+        None => DAT_CONNECTION_EVENT_ESTABLISHED,
+        Some(Ending::Disconnected) => DAT_CONNECTION_EVENT_DISCONNECTED,
+        Some(Ending::Broken) => DAT_CONNECTION_EVENT_BROKEN,
+        Some(Ending::PeerRejected) => DAT_CONNECTION_EVENT_PEER_REJECTED,
+        Some(Ending::NonPeerRejected) => DAT_CONNECTION_EVENT_NON_PEER_REJECTED,
+        Some(Ending::Unreachable) => DAT_CONNECTION_EVENT_UNREACHABLE,
+        Some(Ending::TimedOut) => DAT_CONNECTION_EVENT_TIMED_OUT,
+        Some(Ending::AcceptFailed) => DAT_CONNECTION_EVENT_ACCEPT_COMPLETION_ERROR,
+    }
+}
+
+/// DAT gives several notices no number of their own; their reason tells them apart.
+fn number_and_reason(notice: Notice) -> (DAT_EVENT_NUMBER, u32) {
+    const OTHER: DAT_EVENT_NUMBER = DAT_ASYNC_ERROR_PROVIDER_INTERNAL_ERROR;
+    match notice {
+        Notice::EvdOverflow => (DAT_ASYNC_ERROR_EVD_OVERFLOW, DAT_EVD_OVERFLOW_ERROR),
+        Notice::EvdFailed => (OTHER, DAT_EVD_OTHER_ERROR),
+        Notice::IaCatastrophic => (DAT_ASYNC_ERROR_IA_CATASTROPHIC, DAT_IA_CATASTROPHIC_ERROR),
+        Notice::PortDown => (OTHER, DAT_IA_OTHER_ERROR),
+        Notice::EpBroken => (DAT_ASYNC_ERROR_EP_BROKEN, DAT_EP_OTHER_ERROR),
+        Notice::EpSoftWatermark => (OTHER, DAT_SRQ_SOFT_HIGH_WATERMARK_EVENT),
+        Notice::SrqFailed => (OTHER, DAT_SRQ_OTHER_ERROR),
+        Notice::SrqLowWatermark => (OTHER, DAT_SRQ_LOW_WATERMARK_EVENT),
+    }
+}

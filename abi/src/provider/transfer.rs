@@ -1,0 +1,243 @@
+//! Posting data transfers: the hot path.
+
+use udapl::error::Result;
+use udapl::objects::ep::CompletionFlags;
+use udapl::objects::post::{self, SEGMENT_BOUND};
+use udapl::objects::{Handle, srq};
+use udapl::transport::work::{Operation, Segment, Work};
+
+use crate::arguments::{Cookie, array};
+use crate::types::*;
+
+/// Gives `post` the triplets of arguments 2 and 3, which in 2.0 are segments as they stand.
+#[cfg(dat2)]
+#[inline(always)]
+unsafe fn with_segments(
+    count: DAT_COUNT,
+    triplets: *mut DAT_LMR_TRIPLET,
+    post: impl FnOnce(&[Segment]) -> Result<()>,
+) -> Result<()> {
+    use std::mem::offset_of;
+    const {
+        assert!(size_of::<Segment>() == size_of::<DAT_LMR_TRIPLET>());
+        assert!(offset_of!(Segment, length) == offset_of!(DAT_LMR_TRIPLET, segment_length));
+        assert!(offset_of!(Segment, key) == offset_of!(DAT_LMR_TRIPLET, lmr_context));
+    }
+    // SAFETY: the list is the caller's, and the two layouts agree.
+    post(unsafe {
+        array(
+            count,
+            triplets.cast::<Segment>(),
+            SEGMENT_BOUND,
+            2,
+            "segments",
+        )
+    }?)
+}
+
+/// Gives `post` the triplets of arguments 2 and 3, converted on the stack.
+#[cfg(not(dat2))]
+#[inline(always)]
+unsafe fn with_segments(
+    count: DAT_COUNT,
+    triplets: *mut DAT_LMR_TRIPLET,
+    post: impl FnOnce(&[Segment]) -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the list is the caller's.
+    let triplets = unsafe { array(count, triplets, SEGMENT_BOUND, 2, "segments") }?;
+    let mut room = [const { std::mem::MaybeUninit::uninit() }; SEGMENT_BOUND];
+    for (place, triplet) in room.iter_mut().zip(triplets) {
+        place.write(segment(triplet)?);
+    }
+    // SAFETY: that many have just been written.
+    post(unsafe { std::slice::from_raw_parts(room.as_ptr().cast(), triplets.len()) })
+}
+
+#[inline(always)]
+pub(super) fn segment(triplet: &DAT_LMR_TRIPLET) -> Result<Segment> {
+    #[cfg(dat2)]
+    let length = triplet.segment_length;
+    #[cfg(not(dat2))]
+    let length = u32::try_from(triplet.segment_length).map_err(|_| {
+        use udapl::error::{Detail, Error, Kind};
+        Error::new(
+            Kind::Length,
+            Detail::None,
+            "a segment must be shorter than 4 GiB",
+        )
+    })?;
+    Ok(Segment {
+        address: triplet.virtual_address,
+        length,
+        key: triplet.lmr_context,
+    })
+}
+
+/// The remote length is not read: programs advertise one size and move another.
+#[inline(always)]
+pub(super) fn rdma(operation: Operation, cookie: u64, remote: &DAT_RMR_TRIPLET) -> Work {
+    #[cfg(dat2)]
+    let remote_address = remote.virtual_address;
+    #[cfg(not(dat2))]
+    let remote_address = remote.target_address;
+    Work {
+        cookie,
+        operation,
+        remote_key: remote.rmr_context,
+        remote_address,
+        ..Work::default()
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn request(
+    ep: Handle,
+    count: DAT_COUNT,
+    triplets: *mut DAT_LMR_TRIPLET,
+    work: Work,
+    flags: CompletionFlags,
+) -> Result<()> {
+    // SAFETY: the list is the caller's.
+    unsafe {
+        with_segments(
+            count,
+            triplets,
+            #[inline(always)]
+            |segments| post::request(ep, work, flags, segments),
+        )
+    }
+}
+
+#[inline(always)]
+pub unsafe fn ep_post_send(
+    ep: Handle,
+    count: DAT_COUNT,
+    triplets: *mut DAT_LMR_TRIPLET,
+    Cookie(cookie): Cookie,
+    flags: CompletionFlags,
+) -> Result<()> {
+    let work = Work {
+        cookie,
+        operation: Operation::Send,
+        ..Work::default()
+    };
+    // SAFETY: the list is the caller's.
+    unsafe { request(ep, count, triplets, work, flags) }
+}
+
+#[inline(always)]
+pub unsafe fn ep_post_rdma_write(
+    ep: Handle,
+    count: DAT_COUNT,
+    triplets: *mut DAT_LMR_TRIPLET,
+    Cookie(cookie): Cookie,
+    remote: &DAT_RMR_TRIPLET,
+    flags: CompletionFlags,
+) -> Result<()> {
+    // SAFETY: the list is the caller's.
+    unsafe {
+        request(
+            ep,
+            count,
+            triplets,
+            rdma(Operation::Write, cookie, remote),
+            flags,
+        )
+    }
+}
+
+#[inline(always)]
+pub unsafe fn ep_post_rdma_read(
+    ep: Handle,
+    count: DAT_COUNT,
+    triplets: *mut DAT_LMR_TRIPLET,
+    Cookie(cookie): Cookie,
+    remote: &DAT_RMR_TRIPLET,
+    flags: CompletionFlags,
+) -> Result<()> {
+    // SAFETY: the list is the caller's.
+    unsafe {
+        request(
+            ep,
+            count,
+            triplets,
+            rdma(Operation::Read, cookie, remote),
+            flags,
+        )
+    }
+}
+
+#[inline(always)]
+pub unsafe fn ep_post_recv(
+    ep: Handle,
+    count: DAT_COUNT,
+    triplets: *mut DAT_LMR_TRIPLET,
+    Cookie(cookie): Cookie,
+    flags: CompletionFlags,
+) -> Result<()> {
+    // SAFETY: the list is the caller's.
+    unsafe {
+        with_segments(
+            count,
+            triplets,
+            #[inline(always)]
+            |segments| post::receive(ep, cookie, flags, segments),
+        )
+    }
+}
+
+#[inline(always)]
+pub unsafe fn srq_post_recv(
+    srq: Handle,
+    count: DAT_COUNT,
+    triplets: *mut DAT_LMR_TRIPLET,
+    Cookie(cookie): Cookie,
+) -> Result<()> {
+    // SAFETY: the list is the caller's.
+    unsafe {
+        with_segments(count, triplets, |segments| {
+            srq::post_receive(srq, cookie, segments)
+        })
+    }
+}
+
+#[cfg(dat2)]
+pub unsafe fn ep_post_send_with_invalidate(
+    ep: Handle,
+    count: DAT_COUNT,
+    triplets: *mut DAT_LMR_TRIPLET,
+    Cookie(cookie): Cookie,
+    flags: CompletionFlags,
+    invalidate: DAT_BOOLEAN,
+    remote_key: DAT_RMR_CONTEXT,
+) -> Result<()> {
+    let operation = if invalidate == DAT_FALSE {
+        Operation::Send
+    } else {
+        Operation::SendInvalidate
+    };
+    let work = Work {
+        cookie,
+        operation,
+        remote_key,
+        ..Work::default()
+    };
+    // SAFETY: the list is the caller's.
+    unsafe { request(ep, count, triplets, work, flags) }
+}
+
+#[cfg(dat2)]
+pub fn ep_post_rdma_read_to_rmr(
+    ep: Handle,
+    local: &DAT_RMR_TRIPLET,
+    Cookie(cookie): Cookie,
+    remote: &DAT_RMR_TRIPLET,
+    flags: CompletionFlags,
+) -> Result<()> {
+    let local = Segment {
+        address: local.virtual_address,
+        length: local.segment_length,
+        key: local.rmr_context,
+    };
+    post::read_to_rmr(ep, rdma(Operation::Read, cookie, remote), flags, local)
+}

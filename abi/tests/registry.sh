@@ -1,0 +1,217 @@
+# Tests of the registry and dat.conf. Part of ./run, which sets the variables.
+# shellcheck shell=bash disable=SC2154
+
+MISSING=DAT_PROVIDER_NOT_FOUND
+
+# entry NAME IA_PARAMS [LIBRARY [VERSION]]
+entry() {
+    echo "$1 u${4:-$version} nonthreadsafe default ${3:-$provider} test.1.0 \"$2\" \"\""
+}
+
+use_conf() {
+    export DAT_OVERRIDE=$PWD/dat.conf
+}
+
+# The probe's answers on one line. What it logs is left in ./log.
+probe() {
+    { timeout 60 "${wrapper[@]}" "$bin/probe" "$@" 2>log || echo "exit status $?"; } | xargs
+}
+wrapper=()
+
+logged() {
+    grep -qF -- "$1" log || same "a log with: $1" "$(cat log)"
+}
+
+silent() {
+    same "" "$(cat log)"
+}
+
+# Has the probe see ./etc as /etc, in a mount namespace of its own.
+use_own_etc() {
+    mkdir -p etc/rdma
+    # shellcheck disable=SC2016
+    wrapper=(unshare -rm sh -c 'mount --bind etc /etc && exec "$@"' sh)
+    "${wrapper[@]}" true || cannot_run "mount namespaces are not allowed"
+}
+
+test_files_are_searched_in_order() {
+    use_own_etc
+    same "auto/2.0 shm/2.0 tcp/2.0 IB1/1.2 OpenIB1_2/1.2" "$(probe)"
+    { entry IB1 shm && entry both "tcp lo" && entry rdma shm; } >etc/rdma/dat.conf
+    entry both shm >etc/dat.conf
+    same "shm shm shm" "$(probe IB1 both rdma)"
+    same "both/$version IB1/$version rdma/$version auto/2.0" "$(probe | cut -d ' ' -f 1-4)"
+    entry only shm >dat.conf
+    use_conf
+    same "only/$version" "$(probe)"
+    same "shm $MISSING $MISSING" "$(probe only both OpenIB1_2)"
+}
+
+test_the_installed_file_is_found_by_a_relative_library_path() {
+    ln -s "$prefix/lib" lib
+    [[ $(LD_LIBRARY_PATH=lib probe) == *"IB1/1.2 OpenIB1_2/1.2"* ]]
+    [[ $(probe OpenIB1_2) =~ ^(auto|verbs)$ ]]
+}
+
+test_built_in_names_are_listed_only_without_a_file() {
+    use_own_etc
+    mkdir lib
+    cp "$prefix/lib/$soname" lib
+    same "auto/$version shm/$version tcp/$version" "$(LD_LIBRARY_PATH=$PWD/lib probe | cut -d ' ' -f 1-3)"
+    silent
+    : >etc/dat.conf
+    same "" "$(LD_LIBRARY_PATH=$PWD/lib probe)"
+}
+
+test_built_in_names_open_unless_defined() {
+    use_conf
+    : >dat.conf
+    same "shm tcp $MISSING" "$(probe shm tcp ofa-v2-absent0-1)"
+    logged 'no adapter is named "ofa-v2-absent0-1"'
+    entry tcp shm >dat.conf
+    same shm "$(probe tcp)"
+}
+
+test_an_unreadable_override_is_reported() {
+    for path in "$PWD/absent" "$PWD" /dev/zero; do
+        same "$MISSING shm" "$(DAT_OVERRIDE=$path probe IB1 shm)"
+        logged "$path: DAT_OVERRIDE names a file that cannot be read"
+    done
+}
+
+test_dapl_transport_opens_every_name() {
+    use_conf
+    { entry device "absent0 1" && entry vendor x "$mock"; } >dat.conf
+    same "shm shm shm shm" "$(DAPL_TRANSPORT=shm probe device vendor tcp undefined)"
+    same "$MISSING" "$(DAPL_TRANSPORT="shm and more" probe device)"
+    logged '"shm and more"'
+}
+
+test_entries_choose_their_library() {
+    use_conf
+    {
+        entry vendor "a b" "$mock"
+        entry second first /absent/libvendor.so
+        entry second next "$mock"
+        entry declines decline "$mock"
+        entry lost shm /absent/libvendor.so
+        entry old shm /absent/libdaplofa.so.2
+        entry older shm /absent/libdaplcma.so.1 1.2
+        entry either shm libdapl.so "$other"
+        entry theirs shm "$mock" "$other"
+        entry safe safe "$mock" | sed s/nonthreadsafe/threadsafe/
+    } >dat.conf
+    same "mock:a b mock:next shm shm shm mock:safe" "$(probe vendor second old older either safe)"
+    silent
+    same "$MISSING $MISSING $MISSING" "$(probe declines theirs lost)"
+    logged "dat.conf:5: /absent/libvendor.so"
+    same 1 "$(probe | grep -o second | wc -l)"
+}
+
+test_registry_functions() {
+    use_conf
+    { entry ours shm && entry mock "" "$mock" && entry broken broken "$mock"; } >dat.conf
+    timeout 60 "$bin/registry" "$mock"
+}
+
+test_probing_absent_devices_is_silent() {
+    use_conf
+    { entry device "absent0 1" && entry netdev "absent1 0" /absent/libdaplofa.so.2; } >dat.conf
+    same "$MISSING $MISSING" "$(probe device netdev)"
+    silent
+    UDAPL_LOG=info probe device
+    logged absent0
+}
+
+test_calls_are_traced_on_request() {
+    UDAPL_LOG=trace probe shm
+    logged 'dat_ia_open(name="shm", async_qlen=8'
+    grep -E 'dat_ia_close\(ia=0x[0-9a-f]+, flags=0x0\) = DAT_SUCCESS$' log
+}
+
+# Saves ./clean through a filter, and expects the same adapters from it.
+saved_with() {
+    "$@" <clean >dat.conf
+    ! cmp -s clean dat.conf || same "a changed file" "no change from: $*"
+    same "first/$version second/$version $*" "$(probe) $*"
+    same "shm mock:a b $*" "$(probe first second) $*"
+    silent
+}
+
+test_dat_conf_as_people_save_it() {
+    use_conf
+    { entry first shm && entry second "a b" "$mock"; } >clean
+    saved_with sed 's/$/\r/'
+    saved_with sed '1s/^/\xEF\xBB\xBF/'
+    saved_with iconv -t UTF-16
+    saved_with iconv -t UTF-16BE
+    saved_with sed '1s/^/# M\xFCller\n/'
+    saved_with sed 's/ /\t/g'
+    saved_with sed 's/ /\xC2\xA0/g'
+    saved_with sed 's/ u/ U/; s/nonthreadsafe default/NonThreadSafe DEFAULT/; s/"shm"/"SHM"/'
+    saved_with sed 's/ "/ \xE2\x80\x9C/g; s/"/\xE2\x80\x9D/g'
+    saved_with sed 's/default /default \\\n    /'
+    saved_with sed 's/$/ # a remark/'
+    saved_with sed 's/ ""$//'
+    saved_with head -c -1
+    saved_with sed s/nonthreadsafe/threadsafe/
+}
+
+test_a_bad_line_is_reported_and_costs_no_other() {
+    use_conf
+    { entry first shm && echo 'not "an entry' && entry second shm | sed s/default/sure/ && entry third shm; } >dat.conf
+    same "shm shm" "$(probe first third)"
+    logged "$PWD/dat.conf:2: a quotation mark is not closed"
+    logged "$PWD/dat.conf:3: \`sure\` is neither default nor nondefault"
+    seq 1000 >dat.conf
+    probe
+    same 21 "$(wc -l <log)"
+}
+
+test_a_setuid_program_ignores_the_environment() {
+    local as_root=()
+    [ "$(id -u)" = 0 ] || as_root=(sudo -n)
+    "${as_root[@]}" true || cannot_run "making a setuid program takes root"
+    findmnt -no OPTIONS -T . | grep -v nosuid || cannot_run "$PWD is mounted nosuid"
+    entry planted x "$mock" >dat.conf
+    use_conf
+    "$cc" "${flags[@]}" -o probe "$here/probe.c" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -l"$name"
+    bin=$PWD
+    same "mock:x shm" "$(probe planted) $(DAPL_TRANSPORT=shm probe other)"
+    "${as_root[@]}" chown nobody probe
+    "${as_root[@]}" chmod 4755 probe
+    same "$MISSING $MISSING shm" "$(probe planted) $(DAPL_TRANSPORT=shm probe other shm)"
+}
+
+test_our_registry_reloads_under_rtld_local() {
+    use_conf
+    cp "$prefix/lib/$provider" librenamed.so
+    { entry ours shm && entry vendor x "$mock" && entry plugin shm "$PWD/librenamed.so"; } >dat.conf
+    for adapter in ours vendor plugin; do
+        timeout 60 "$bin/reload" "$soname" $adapter
+    done
+    for adapter in ours plugin; do
+        timeout 60 "$bin/reload" "$soname" $adapter "$other_soname"
+    done
+}
+
+test_our_provider_under_debians_registry_2_0() {
+    local stock
+    stock=/usr/lib/$("$cc" -print-multiarch)/libdat2.so.2
+    [ -e "$stock" ] || cannot_run "Debian's libdapl2 is not installed"
+    use_conf
+    {
+        entry ours shm "$prefix/lib/libdapl2.so"
+        entry device "absent0 1" "$prefix/lib/libdapl2.so"
+        entry mismatched shm "$prefix/lib/libdapl.so"
+    } >dat.conf
+    timeout 60 "$bin/reload" "$stock" ours
+    timeout 60 "$bin/reload" "$stock" ours "$prefix/lib/libdat.so.1"
+    unset LD_LIBRARY_PATH
+    ldd "$bin/probe" | grep -v "$prefix" | grep libdat2
+    same "shm $MISSING shm" "$(probe ours device ours)"
+    silent
+    same shm "$(DAPL_TRANSPORT=shm probe device)"
+    same "$MISSING" "$(probe mismatched)"
+    logged "u2.0 takes libdapl2.so"
+}
