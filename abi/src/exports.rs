@@ -23,7 +23,11 @@ macro_rules! export {
                 const NAME: &str = concat!("dat_", stringify!($name));
                 // SAFETY: the arguments go on as they came, to the provider that made the handle.
                 unsafe {
-                    let Some(owner) = foreign::owner_of($handle) else {
+                    let owner = match stringify!($handle) {
+                        "ia" => foreign::adapter($handle),
+                        _ => foreign::owner_of($handle),
+                    };
+                    let Some(owner) = owner else {
                         return traced_slots::$name($handle $(, $arg)*);
                     };
                     traced!(NAME, ($handle $(, $arg)*), guarded(NAME, || {

@@ -6,6 +6,7 @@
 #define DAT1_DAT_EVENT_H
 
 #include "dat_connection.h"
+#include "dat_memory.h"
 
 typedef enum dat_dto_completion_status {
     DAT_DTO_SUCCESS,

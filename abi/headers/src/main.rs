@@ -29,7 +29,11 @@ const GENERATED: &[(&str, &str, &[&str])] = &[
     ("memory", "dat_memory.h", &["dat_common.h"]),
     ("endpoint", "dat_endpoint.h", &["dat_common.h"]),
     ("connection", "dat_connection.h", &["dat_common.h"]),
-    ("event", "dat_event.h", &["dat_connection.h"]),
+    (
+        "event",
+        "dat_event.h",
+        &["dat_connection.h", "dat_memory.h"],
+    ),
     ("adapter", "dat_adapter.h", &["dat_memory.h"]),
     ("registry", "dat_registry.h", &["dat_redirection.h"]),
 ];

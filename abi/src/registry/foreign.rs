@@ -74,8 +74,8 @@ pub unsafe fn opened(ia: DAT_IA_HANDLE, lease: Lease, has_extensions: bool) {
     owner.table.store(unsafe { *ia.cast() }, Release);
 }
 
-pub fn is_open_adapter(handle: DAT_HANDLE) -> bool {
-    open_adapters().any(|owner| owner.ia.load(Relaxed) == handle)
+pub fn adapter(handle: DAT_HANDLE) -> Option<&'static Owner> {
+    open_adapters().find(|owner| owner.ia.load(Relaxed) == handle)
 }
 
 /// The adapter itself, or else any adapter with the same table as `handle`.
@@ -86,12 +86,10 @@ pub unsafe fn owner_of(handle: DAT_HANDLE) -> Option<&'static Owner> {
     if provider::owns(handle) || word.addr() < FIRST_PAGE || !word.is_aligned() {
         return None;
     }
-    open_adapters()
-        .find(|owner| owner.ia.load(Relaxed) == handle)
-        .or_else(|| {
-            // SAFETY: a provider's handle points at a word that holds its table.
-            open_adapters().find(|owner| owner.table() == unsafe { word.read() })
-        })
+    adapter(handle).or_else(|| {
+        // SAFETY: a provider's handle points at a word that holds its table.
+        open_adapters().find(|owner| owner.table() == unsafe { word.read() })
+    })
 }
 
 /// Asks a newly opened adapter.

@@ -287,7 +287,7 @@ pub unsafe extern "C" fn dats_get_ia_handle(
 ) -> DAT_RETURN {
     const NAME: &str = "dats_get_ia_handle";
     let status = guarded(NAME, || {
-        if !provider::is_open_adapter(ia) && !foreign::is_open_adapter(ia) {
+        if !provider::is_open_adapter(ia) && foreign::adapter(ia).is_none() {
             return Err(Error::new(
                 Kind::InvalidHandle,
                 Detail::HandleIa,
