@@ -1,0 +1,259 @@
+/* Consumer notification objects: waits, proxy agents and descriptors. */
+#include "suite.h"
+
+#include <sys/epoll.h>
+
+static DAT_CNO_HANDLE cno_new(Node *node)
+{
+    DAT_CNO_HANDLE cno;
+    OK(dat_cno_create(node->ia, DAT_OS_WAIT_PROXY_AGENT_NULL, &cno));
+    return cno;
+}
+
+static DAT_EVD_HANDLE notifying_evd(Node *node, DAT_CNO_HANDLE cno)
+{
+    DAT_EVD_HANDLE evd;
+    OK(dat_evd_create(node->ia, 8, cno, DAT_EVD_SOFTWARE_FLAG, &evd));
+    return evd;
+}
+
+static void expect_notified(DAT_CNO_HANDLE cno, DAT_EVD_HANDLE evd)
+{
+    DAT_EVD_HANDLE notifier;
+    OK(dat_cno_wait(cno, settings.patience, &notifier));
+    EQUAL(notifier, evd);
+}
+
+static void expect_not_notified(DAT_CNO_HANDLE cno)
+{
+    DAT_EVD_HANDLE notifier = cno;
+    RETURNS(dat_cno_wait(cno, QUIET_TIME, &notifier), DAT_QUEUE_EMPTY);
+    EQUAL(notifier, DAT_HANDLE_NULL);
+}
+
+CASE(cno_latches_a_trigger_and_rearms)
+{
+    Node *node = node_open();
+    DAT_CNO_HANDLE cno = cno_new(node);
+    DAT_EVD_HANDLE evds[] = {notifying_evd(node, cno), notifying_evd(node, cno)};
+    expect_not_notified(cno);
+    for (int i = 0; i < 4; i++) {
+        OK(post_software(evds[i % 2], i));
+        expect_notified(cno, evds[i % 2]);
+        expect_software(evds[i % 2], i);
+    }
+    expect_not_notified(cno);
+}
+
+CASE(cno_hears_every_stream)
+{
+    Pair pair = pair_apart();
+    End *a = pair.a, *b = pair.b;
+    DAT_CNO_HANDLE cno = cno_new(b->node);
+    Waiter waiter;
+    node_listen(b->node);
+    DAT_EVD_HANDLE evds[] = {b->node->requests, b->connection, b->receives, b->requests};
+    for (int i = 0; i < COUNT_OF(evds); i++)
+        OK(dat_evd_modify_cno(evds[i], cno));
+
+    dial(a, b->node);
+    expect_notified(cno, b->node->requests);
+    OK(dat_cr_accept(expect_request(b->node->requests).cr_handle, b->ep, 0, NULL));
+    expect_notified(cno, b->connection);
+    ends_established(a, b);
+
+    OK(post(b, RECEIVE, 0, 8, 1));
+    waiter_start(&waiter, cno, ON_CNO);
+    OK(post(a, SEND, 0, 8, 1));
+    OK(waiter_result(&waiter));
+    EQUAL(waiter.notifier, b->receives);
+    expect_done(b->receives, 1, 8);
+
+    OK(post(b, READ, 0, 8, 2));
+    expect_notified(cno, b->requests);
+    expect_done(b->requests, 2, 8);
+}
+
+CASE(cno_ignores_a_disabled_evd)
+{
+    Node *node = node_open();
+    DAT_CNO_HANDLE cno = cno_new(node);
+    DAT_EVD_HANDLE evd = notifying_evd(node, cno);
+    DAT_EVD_PARAM param;
+    OK(dat_evd_disable(evd));
+    OK(dat_evd_query(evd, DAT_EVD_FIELD_ALL, &param));
+    CHECK(param.evd_state & DAT_EVD_STATE_DISABLED);
+    OK(post_software(evd, 1));
+    expect_not_notified(cno);
+    expect_software(evd, 1);
+    OK(dat_evd_enable(evd));
+    OK(dat_evd_query(evd, DAT_EVD_FIELD_ALL, &param));
+    CHECK(param.evd_state & DAT_EVD_STATE_ENABLED);
+    OK(post_software(evd, 2));
+    expect_notified(cno, evd);
+}
+
+CASE(cno_yields_to_a_waiter_on_the_evd)
+{
+    Node *node = node_open();
+    DAT_CNO_HANDLE cno = cno_new(node);
+    DAT_EVD_HANDLE evd = notifying_evd(node, cno);
+    Waiter waiter;
+    waiter_start(&waiter, evd, 1);
+    OK(post_software(evd, 1));
+    OK(waiter_result(&waiter));
+    expect_not_notified(cno);
+}
+
+CASE(cno_moves_and_is_freed_only_when_unused)
+{
+    Node *node = node_open();
+    DAT_CNO_HANDLE first = cno_new(node), second = cno_new(node);
+    DAT_EVD_HANDLE evd = notifying_evd(node, first);
+    DAT_EVD_PARAM param;
+    Waiter waiter;
+    FAILS(dat_cno_free(first), DAT_INVALID_STATE);
+    OK(dat_evd_modify_cno(evd, second));
+    OK(dat_evd_query(evd, DAT_EVD_FIELD_ALL, &param));
+    EQUAL(param.cno_handle, second);
+    OK(post_software(evd, 1));
+    expect_notified(second, evd);
+    expect_not_notified(first);
+    OK(dat_cno_free(first));
+
+    /* A CNO whose last dispatcher is freed has nothing left to wait for. */
+    expect_software(evd, 1);
+    waiter_start(&waiter, second, ON_CNO);
+    FAILS(dat_cno_free(second), DAT_INVALID_STATE);
+    OK(dat_evd_free(evd));
+    waiter_result(&waiter);
+    EQUAL(waiter.notifier, DAT_HANDLE_NULL);
+    OK(dat_cno_free(second));
+}
+
+static void record_notifier(DAT_PVOID notifier, DAT_EVD_HANDLE evd)
+{
+    if (evd)
+        atomic_store((_Atomic DAT_EVD_HANDLE *)notifier, evd);
+}
+
+CASE(cno_agent_is_called_and_can_be_replaced)
+{
+    static _Atomic DAT_EVD_HANDLE first, second;
+    Node *node = node_open();
+    DAT_OS_WAIT_PROXY_AGENT agent = {(void *)&first, record_notifier};
+    DAT_CNO_HANDLE cno;
+    DAT_CNO_PARAM param;
+    OK(dat_cno_create(node->ia, agent, &cno));
+    OK(dat_cno_query(cno, DAT_CNO_FIELD_ALL, &param));
+    EQUAL(param.ia_handle, node->ia);
+    EQUAL(cno_agent(param).instance_data, &first);
+    CHECK(cno_agent(param).proxy_agent_func == record_notifier);
+    DAT_EVD_HANDLE evd = notifying_evd(node, cno);
+    OK(post_software(evd, 1));
+    EVENTUALLY(first == evd);
+    expect_software(evd, 1);
+
+    first = NULL;
+    agent.instance_data = (void *)&second;
+    OK(dat_cno_modify_agent(cno, agent));
+    OK(post_software(evd, 2));
+    EVENTUALLY(second == evd);
+    expect_software(evd, 2);
+
+    second = NULL;
+    OK(dat_cno_modify_agent(cno, DAT_OS_WAIT_PROXY_AGENT_NULL));
+    OK(post_software(evd, 3));
+    expect_notified(cno, evd);
+    nap(QUIET_TIME);
+    CHECK(!first && !second);
+}
+
+typedef struct {
+    End *end;
+    DAT_CNO_HANDLE cno;
+    atomic_int next, last;
+} Player;
+
+/* Answers each value with the next, from inside the agent. */
+static void return_ball(DAT_PVOID argument, DAT_EVD_HANDLE evd)
+{
+    Player *player = argument;
+    End *end = player->end;
+    DAT_EVENT event;
+    if (!evd)
+        return;
+    /* The specification lets a provider forget an agent once it has called it. */
+    OK(dat_cno_modify_agent(player->cno, (DAT_OS_WAIT_PROXY_AGENT){player, return_ball}));
+    while (dat_evd_dequeue(evd, &event) == DAT_SUCCESS &&
+           event.event_data.dto_completion_event_data.status == DAT_DTO_SUCCESS) {
+        int value = player->next;
+        HOLDS(end->bytes, 8, value);
+        if (value < player->last) {
+            while (dat_evd_dequeue(end->requests, &event) == DAT_SUCCESS) {}
+            pattern_fill(end->bytes + 8, 8, value + 1);
+            OK(post(end, RECEIVE, 0, 8, 0));
+            player->next += 2;
+            OK(post(end, SEND, 8, 8, 0));
+        } else {
+            player->next += 2;
+        }
+    }
+}
+
+CASE(cno_agents_play_ping_pong_unattended)
+{
+    static Player player;
+    Peer peer;
+    End *end = player.end = fork_connected(&peer);
+    player.next = peer.in_child;
+    player.last = 2 * rounds(400, 20000) + 1;
+    OK(dat_cno_create(end->node->ia, (DAT_OS_WAIT_PROXY_AGENT){&player, return_ball}, &player.cno));
+    OK(dat_evd_modify_cno(end->receives, player.cno));
+    OK(post(end, RECEIVE, 0, 8, 0));
+    peer_meet(&peer);
+    if (peer.in_child) {
+        pattern_fill(end->bytes + 16, 8, 0);
+        OK(post(end, SEND, 16, 8, 0));
+    }
+    for (int seen; (seen = player.next) <= player.last;)
+        EVENTUALLY(player.next != seen);
+    peer_meet(&peer);
+    peer_finish(&peer);
+}
+
+#if DAT_ABI == 2
+CASE(cno_descriptor_works_with_epoll)
+{
+    Pair pair = pair_new();
+    End *a = pair.a, *b = pair.b;
+    DAT_FD fd;
+    DAT_CNO_HANDLE cno;
+    DAT_CNO_PARAM param;
+    DAT_EVD_HANDLE notifier;
+    struct epoll_event ready = {.events = EPOLLIN};
+    OK(dat_cno_fd_create(b->node->ia, &fd, &cno));
+    OK(dat_cno_query(cno, DAT_CNO_FIELD_ALL, &param));
+    EQUAL(param.proxy_type, DAT_PROXY_TYPE_FD);
+    EQUAL(param.proxy.fd, fd);
+    OK(dat_evd_modify_cno(b->receives, cno));
+    int epoll = epoll_create1(EPOLL_CLOEXEC);
+    CHECK(!epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &ready));
+    EQUAL(epoll_wait(epoll, &ready, 1, 0), 0);
+
+    for (int i = 0; i < rounds(100, 10000); i++) {
+        pattern_fill(a->bytes, 100, i);
+        OK(post(b, RECEIVE, 0, 100, i));
+        OK(post(a, SEND, 0, 100, i));
+        EQUAL(epoll_wait(epoll, &ready, 1, settings.patience / MILLISECOND), 1);
+        OK(dat_cno_trigger(cno, &notifier));
+        EQUAL(notifier, b->receives);
+        expect_done(b->receives, i, 100);
+        HOLDS(b->bytes, 100, i);
+        expect_done(a->requests, i, 100);
+        EQUAL(epoll_wait(epoll, &ready, 1, 0), 0);
+    }
+    OK(dat_evd_modify_cno(b->receives, DAT_HANDLE_NULL));
+    OK(dat_cno_free(cno));
+}
+#endif

@@ -1,0 +1,68 @@
+/* Time, forked peers, threads, and what /proc says about this process. */
+#ifndef PROCESS_H
+#define PROCESS_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+enum { MILLISECOND = 1000, SECOND = 1000000 };
+enum { KIB = 1 << 10, MIB = 1 << 20, PAGE = 4096 };
+
+/* Microseconds on the monotonic clock. */
+int64_t now(void);
+void nap(int64_t microseconds);
+
+/* Retries a condition until it holds; fails when patience runs out. */
+#define EVENTUALLY(condition)                                                  \
+    for (int64_t deadline = now() + settings.patience; !(condition); nap(200)) \
+        if (now() > deadline)                                                  \
+        FAIL("never became true: %s", #condition)
+
+/* Forks a child that dies with this thread. */
+pid_t fork_tied(void);
+
+/* The other side of a fork, and a channel to it that does not use DAT. */
+typedef struct {
+    pid_t pid;
+    int channel;
+    bool in_child;
+} Peer;
+
+/* Returns true in the child, which starts with no adapter open and must end with leave(). */
+bool peer_fork(Peer *peer);
+void peer_put(Peer *peer, const void *bytes, size_t size);
+void peer_get(Peer *peer, void *bytes, size_t size);
+/* Returns once both sides have called it. */
+void peer_meet(Peer *peer);
+/* The child leaves; the parent checks that it passed. */
+void peer_finish(Peer *peer);
+void peer_kill(Peer *peer);
+/* Closes whatever is still open, which must succeed, and exits as a pass. */
+_Noreturn void leave(void);
+
+pthread_t thread_start(void *(*body)(void *), void *argument);
+void thread_join(pthread_t thread);
+/* Returns once the thread that stores its id in `tid` is asleep in the kernel. */
+void await_asleep(atomic_int *tid);
+
+/* Zeroed pages, with an inaccessible one after them. */
+void *pages_new(size_t size);
+void pages_free(void *pages, size_t size);
+
+/* The whole of a file as a string, to be freed. */
+char *read_whole(int fd);
+/* The number after "key" in a file such as /proc/self/status. */
+long long proc_number(const char *path, const char *key, int base);
+/* Stores the numeric names in a directory, up to `capacity`, and returns how many there are. */
+int list_numbers(const char *directory, int *numbers, int capacity);
+int count_descriptors(void);
+int count_threads(void);
+long resident_kib(void);
+void raise_descriptor_limit(int wanted);
+/* Whether one line that this case has logged so far holds both texts, in any letter case. */
+bool logged(const char *first, const char *second);
+
+#endif

@@ -1,0 +1,54 @@
+/* Declaring cases, and the settings that they run under. */
+#ifndef RUNNER_H
+#define RUNNER_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+void case_register(const char *name, void (*body)(void));
+#define CASE(name)                                                 \
+    static void case_##name(void);                                 \
+    __attribute__((constructor)) static void register_##name(void) \
+    {                                                              \
+        case_register(#name, case_##name);                         \
+    }                                                              \
+    static void case_##name(void)
+
+/* Where the cases run. AUTO reaches its own host by shared memory. */
+enum { SHM = 1, TCP = 2, AUTO = 4, VERBS = 8, VALGRIND = 16 };
+
+typedef struct {
+    int transport;
+    bool valgrind;
+    bool slow;           /* emulated or instrumented: fewer rounds, more patience */
+    bool full;           /* the heavy counts */
+    uint64_t seed;
+    int soak_seconds;
+    DAT_TIMEOUT patience; /* how long to wait for what must come, in microseconds */
+} Settings;
+extern Settings settings;
+
+/* The adapter that c-tests/run defines. */
+#define IA_NAME "suite"
+
+static inline bool on(int transports)
+{
+    return settings.transport & transports;
+}
+
+/* How many times to repeat: the quick share, less where slow, or all with CTESTS_FULL=1. */
+int rounds(int quick, int full);
+
+/* Ends a case whose capability the device does not advertise. Software transports have them all. */
+void need_capability(bool advertised, const char *capability);
+/* Ends a case that this machine cannot host. That is a failure in CI. */
+void need_from_machine(bool available, const char *what);
+
+typedef struct {
+    const char *name;
+    int where;
+    const char *reason;
+} Exclusion;
+extern const Exclusion exclusions[];
+
+#endif

@@ -1,0 +1,34 @@
+# make c-tests-build    the C suite, for c-tests/run
+# make test-valgrind    the suite under valgrind, on shm and tcp
+# make soak             threads, random sizes and kills: SOAK_MINUTES=1 SOAK_PARAMS="auto lo" CTESTS_SEED=
+
+SOAK_MINUTES ?= 1
+SOAK_PARAMS ?= auto lo
+
+C_TESTS := build/c-tests
+C_TESTS_SOURCES := $(sort $(wildcard c-tests/*.c c-tests/cases/*.c c-tests/support/*.c))
+C_TESTS_HEADERS := $(wildcard c-tests/support/*.h include/dat/*.h include/dat2/*.h)
+C_TESTS_FLAGS := -std=gnu11 -g -Wall -Wextra -Werror -D_GNU_SOURCE -pthread -Iinclude -Ic-tests/support
+
+.PHONY: c-tests-build test-valgrind soak
+
+c-tests-build: stage $(C_TESTS)/suite-1.2 $(C_TESTS)/suite-2.0
+
+# Only the support code, which fills and checks the data, is worth optimising.
+define c_tests_abi
+$(C_TESTS)/$(1)/%.o: c-tests/%.c $(C_TESTS_HEADERS)
+	@mkdir -p $$(@D)
+	@$$(CC) $(C_TESTS_FLAGS) -DDAT_ABI=$(2) $$(if $$(filter support/%,$$*),-O2 -DIN_SUPPORT) $$(CFLAGS) -c $$< -o $$@
+
+$(C_TESTS)/suite-$(1): $(C_TESTS_SOURCES:c-tests/%.c=$(C_TESTS)/$(1)/%.o) | stage
+	@$$(CC) -pthread $$^ -o $$@ $$(LDFLAGS) -L"$$(STAGE)/lib" -l$(3)
+endef
+$(eval $(call c_tests_abi,1.2,1,dat))
+$(eval $(call c_tests_abi,2.0,2,dat2))
+
+test-valgrind: test-deps c-tests-build
+	@CTESTS_VALGRIND=1 tests/tally 'c-tests/run shm' 'c-tests/run "tcp lo"'
+
+soak: c-tests-build
+	@CTESTS_SOAK_MINUTES=$(SOAK_MINUTES) CTESTS_SEED=$${CTESTS_SEED:-$$(date +%s)} CTESTS_VERBOSE=1 \
+		c-tests/run "$(SOAK_PARAMS)" soak
