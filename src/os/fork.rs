@@ -46,6 +46,14 @@ extern "C" fn in_child() {
     }
 }
 
+/// Shows each [`Private`] descriptor of this process. `visit` must not make or drop one.
+pub fn for_each_private(mut visit: impl FnMut(BorrowedFd<'_>)) {
+    for &descriptor in descriptors().iter() {
+        // SAFETY: an owner takes its descriptor out of the set, which we hold, before closing it.
+        visit(unsafe { BorrowedFd::borrow_raw(descriptor) });
+    }
+}
+
 /// A descriptor's owner, whose descriptor is closed in a child of `fork`.
 #[derive(Debug)]
 pub struct Private<T: AsFd>(T);

@@ -1,6 +1,6 @@
 //! The addresses of this host's network interfaces.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
@@ -40,6 +40,12 @@ pub fn addresses() -> io::Result<Vec<InterfaceAddress>> {
         libc::freeifaddrs(list);
     }
     Ok(found)
+}
+
+/// Whether there is an interface of this name, even one with no address.
+pub fn exists(name: &str) -> bool {
+    // SAFETY: the name is a C string that outlives the call.
+    CString::new(name).is_ok_and(|name| unsafe { libc::if_nametoindex(name.as_ptr()) } != 0)
 }
 
 /// Whether `address` belongs to this network namespace.

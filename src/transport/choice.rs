@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use super::Transport;
+use super::iwarp::Tcp;
 use super::shm::SharedMemory;
 use super::soft::Engine;
 #[cfg(feature = "verbs")]
@@ -65,9 +66,23 @@ impl Choice {
                 let media = vec![Box::new(SharedMemory::alone()) as _];
                 Ok(Box::new(Engine::new("shm", address, media)?))
             }
+            Self::Tcp(place) => {
+                let tcp = Box::new(Tcp::new(place.as_deref())?);
+                Ok(Box::new(Engine::new("tcp", tcp.address(), vec![tcp])?))
+            }
+            Self::Auto(place) => {
+                let tcp = Box::new(Tcp::new(place.as_deref())?);
+                let shm = Box::new(SharedMemory::beside_tcp());
+                Ok(Box::new(Engine::new(
+                    "auto",
+                    tcp.address(),
+                    vec![shm, tcp],
+                )?))
+            }
             #[cfg(feature = "verbs")]
             Self::Verbs { place, port } => Ok(Box::new(Verbs::named(place, *port)?)),
-            _ => Err(not_found(format!(
+            #[cfg(not(feature = "verbs"))]
+            Self::Verbs { .. } => Err(not_found(format!(
                 "this build has no transport for {self:?}"
             ))),
         }

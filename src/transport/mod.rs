@@ -6,6 +6,7 @@
 
 mod choice;
 pub mod id;
+pub mod iwarp;
 pub mod keys;
 pub mod shm;
 pub mod soft;

@@ -87,6 +87,10 @@ pub struct ReadDepths {
 pub trait Medium: Send {
     /// The engine accepts on the socket. Fails as `Transport::listen` does.
     fn listen(&self, qualifier: u64) -> Result<Private<Socket>>;
+    /// More such sockets, for a medium with several addresses.
+    fn listen_elsewhere(&self, _qualifier: u64) -> Result<Vec<Private<Socket>>> {
+        Ok(Vec::new())
+    }
     /// Starts the passive side of a handshake on an accepted socket.
     fn greet(&self, socket: Private<Socket>) -> Flow<Box<dyn Link>>;
     /// Starts the active side. The engine keeps the time.
@@ -152,6 +156,11 @@ pub trait Link: Send {
     fn inspect(&mut self, port: &mut Port<'_>, now: Instant) -> Flow<()>;
     /// Does `progress`, with an eye to getting the posted requests out before a disconnect.
     fn outflow(&mut self, port: &mut Port<'_>) -> Flow<Outflow>;
+
+    /// Whether the completed requests have taken effect. A graceful disconnect waits for that too.
+    fn is_settled(&self) -> bool {
+        true
+    }
 
     fn wake(&mut self);
     /// After `Busy` the link is as it was, awake or asleep.

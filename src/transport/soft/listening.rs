@@ -20,8 +20,8 @@ const CALLS_AT_ONCE: usize = 32;
 const PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Listener {
-    /// One for each medium, in their order.
-    sockets: Vec<Private<Socket>>,
+    /// Each with the index of its medium.
+    sockets: Vec<(Private<Socket>, usize)>,
     interest: Interest,
 }
 
@@ -34,8 +34,12 @@ fn is_out_of_descriptors(error: &io::Error) -> bool {
 
 impl Engine {
     pub(super) fn open_listener(&mut self, id: ListenerId, qualifier: u64) -> Result<()> {
-        let sockets = self.media.iter().map(|medium| medium.listen(qualifier));
-        let sockets = sockets.collect::<Result<_>>()?;
+        let mut sockets = Vec::new();
+        for (index, medium) in self.media.iter().enumerate() {
+            sockets.push((medium.listen(qualifier)?, index));
+            let others = medium.listen_elsewhere(qualifier)?;
+            sockets.extend(others.into_iter().map(|socket| (socket, index)));
+        }
         self.listeners.insert(
             id,
             Listener {
@@ -72,12 +76,13 @@ impl Engine {
         let before = std::mem::replace(&mut listener.interest, interest);
         let token = Token::Listener(id).encode();
         let mut sockets = listener.sockets.iter();
-        sockets.try_for_each(|socket| self.poller.change(socket, token, before, interest))
+        sockets.try_for_each(|(socket, _)| self.poller.change(socket, token, before, interest))
     }
 
     pub(super) fn take_calls(&mut self, id: ListenerId, now: Instant, to: &mut dyn Reporter) {
         let outcome = self.watch_listener(id, Interest::READ).and_then(|()| {
-            (0..self.media.len()).try_for_each(|medium| self.take_calls_on(id, medium, now, to))
+            let mut places = 0..self.listeners[id].sockets.len();
+            places.try_for_each(|place| self.take_calls_on(id, place, now, to))
         });
         if let Err(error) = outcome {
             log::warn!("{}", explain("accept a connection", &error));
@@ -91,12 +96,13 @@ impl Engine {
     fn take_calls_on(
         &mut self,
         id: ListenerId,
-        medium: usize,
+        place: usize,
         now: Instant,
         to: &mut dyn Reporter,
     ) -> io::Result<()> {
+        let medium = self.listeners[id].sockets[place].1;
         let accept = |engine: &Self| {
-            let listener = &engine.listeners[id].sockets[medium];
+            let (listener, _) = &engine.listeners[id].sockets[place];
             listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)
         };
         for _ in 0..CALLS_AT_ONCE {

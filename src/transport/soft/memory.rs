@@ -228,7 +228,7 @@ unsafe fn copy_by_vectors(from: *const u8, to: *mut u8, length: usize) {
 }
 
 /// A stretch of a list of segments, as contiguous pieces.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Pieces<'a> {
     address: usize,
     left_here: usize,
@@ -237,6 +237,16 @@ struct Pieces<'a> {
 }
 
 impl<'a> Pieces<'a> {
+    #[inline(always)]
+    fn single(address: usize, length: usize) -> Self {
+        Self {
+            address,
+            left_here: length,
+            later: &[],
+            remaining: length,
+        }
+    }
+
     #[inline(always)]
     fn new(segments: &'a [Segment], length: usize) -> Self {
         let (first, later) = segments.split_first().unwrap_or((&EMPTY, segments));
@@ -288,12 +298,7 @@ pub struct Gather<'a>(Pieces<'a>);
 
 impl<'a> From<Source<'a>> for Gather<'a> {
     fn from(source: Source<'a>) -> Self {
-        Self(Pieces {
-            address: source.start as usize,
-            left_here: source.length,
-            later: &[],
-            remaining: source.length,
-        })
+        Self(Pieces::single(source.start as usize, source.length))
     }
 }
 
@@ -346,8 +351,15 @@ impl<'a> Iterator for Gather<'a> {
 }
 
 /// The room in a receive, or for a response, in pieces.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Scatter<'a>(Pieces<'a>);
+
+impl<'a> From<Target<'a>> for Scatter<'a> {
+    #[inline(always)]
+    fn from(target: Target<'a>) -> Self {
+        Self(Pieces::single(target.start as usize, target.length))
+    }
+}
 
 impl<'a> Scatter<'a> {
     /// # Safety
@@ -360,6 +372,12 @@ impl<'a> Scatter<'a> {
     #[inline(always)]
     pub fn length(&self) -> usize {
         self.0.remaining
+    }
+
+    /// At most `length` bytes, from `offset` on.
+    #[inline(always)]
+    pub fn range(self, offset: usize, length: usize) -> Self {
+        Self(self.0.narrow(offset, length))
     }
 
     /// Copies as many bytes as both have, the last byte last.

@@ -12,6 +12,8 @@ pub mod port;
 mod posting;
 mod queues;
 mod regions;
+#[cfg(any(test, fuzzing))]
+mod rig;
 mod schedule;
 
 use std::collections::{BTreeSet, VecDeque};

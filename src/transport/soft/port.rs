@@ -66,6 +66,17 @@ impl Port<'_> {
         self.endpoint.requests.signalled != 0
     }
 
+    /// Whether the program has asked for a graceful disconnect.
+    #[inline(always)]
+    pub fn is_finishing(&self) -> bool {
+        self.endpoint.is_finishing
+    }
+
+    #[inline(always)]
+    pub(super) fn has_finished(&self) -> bool {
+        self.is_finishing() && self.endpoint.requests.count() == 0
+    }
+
     /// Reads and atomics that have left and are not answered.
     #[inline(always)]
     pub fn responses_awaited(&self) -> usize {

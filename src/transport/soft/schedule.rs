@@ -41,7 +41,7 @@ impl Engine {
         let mut port = self.resources.port(id, to);
         match work(&mut *connection.link, &mut port) {
             Ok(false) => return false,
-            Ok(true) if port.endpoint.is_finishing && port.endpoint.requests.count() == 0 => {
+            Ok(true) if port.has_finished() && connection.link.is_settled() => {
                 self.finish_now(id, to);
             }
             Ok(true) => {
@@ -124,7 +124,7 @@ impl Engine {
         };
         let mut port = self.resources.port(id, to);
         let outcome = connection.link.rest(&mut port);
-        let is_finished = port.endpoint.is_finishing && port.endpoint.requests.count() == 0;
+        let is_finished = port.has_finished() && connection.link.is_settled();
         match outcome {
             Ok(_) if is_finished => self.finish_now(id, to),
             Ok(Rest::Busy) => return false,

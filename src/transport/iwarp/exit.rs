@@ -1,0 +1,51 @@
+//! Lets completed sends reach their peers when a program exits without disconnecting.
+//!
+//! The kernel goes on sending for a closed socket only until something arrives on it; then it
+//! resets the connection and drops the rest.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Once;
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use socket2::{Protocol, SockRef};
+
+use super::socket::{is_in_state, unacknowledged};
+use crate::os::fork;
+
+/// The wait ends when no peer has taken a byte for this long.
+const PATIENCE: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_millis(1);
+
+pub fn linger_at_exit() {
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| {
+        // SAFETY: the handler is a safe function, and glibc runs it before it unloads a library.
+        if unsafe { libc::atexit(linger) } != 0 {
+            log::warn!("no memory for an exit handler: disconnect before exiting");
+        }
+    });
+}
+
+fn in_flight(descriptor: BorrowedFd<'_>) -> usize {
+    let is_tcp = SockRef::from(&descriptor).protocol().ok() == Some(Some(Protocol::TCP));
+    if is_tcp && !is_in_state(descriptor, PollFlags::empty()) {
+        unacknowledged(descriptor)
+    } else {
+        0
+    }
+}
+
+extern "C" fn linger() {
+    let (mut least, mut since) = (usize::MAX, Instant::now());
+    while least != 0 && since.elapsed() < PATIENCE {
+        if least != usize::MAX {
+            std::thread::sleep(INTERVAL);
+        }
+        let mut total = 0;
+        fork::for_each_private(|descriptor| total += in_flight(descriptor));
+        if total < least {
+            (least, since) = (total, Instant::now());
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! Drives the state machines with a socket and the clock.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use super::outbox::Outbox;
+use super::socket::TcpWire;
+use super::startup::{Progress, Ready, Startup, failed, hung_up};
+use super::stream::Stream;
+use super::wire::{Wire, would_block};
+use crate::error::Result;
+use crate::os::poller::Interest;
+use crate::transport::soft::link::{End, Flow, Link, Parting, ReadDepths, Rest, Step};
+use crate::transport::soft::memory::Gather;
+use crate::transport::soft::port::Port;
+use crate::transport::work::Work;
+use crate::transport::{Outflow, Refusal};
+
+/// Reads that one call spends on emptying a closing socket.
+const DISCARDS_AT_ONCE: usize = 64;
+
+enum State {
+    Starting(Startup),
+    /// The peer's first frame is awaited: the caller's sign that it is ready, or the answer to it.
+    /// The private data is that of the reply.
+    Opening(Box<Stream>, Vec<u8>),
+    Open(Box<Stream>),
+    /// Closing a socket with unread bytes destroys those in flight. So we write what is left, shut
+    /// our half, and read until the peer shuts its own.
+    Closing {
+        /// `None` once our half is shut.
+        outbox: Option<Outbox>,
+        deadline: Instant,
+    },
+    Closed,
+}
+
+pub struct TcpLink {
+    wire: TcpWire,
+    state: State,
+    peer: SocketAddr,
+    timeout: Duration,
+    is_awake: bool,
+}
+
+impl TcpLink {
+    pub fn new(wire: TcpWire, peer: SocketAddr, startup: Startup, timeout: Duration) -> Self {
+        Self {
+            wire,
+            state: State::Starting(startup),
+            peer,
+            timeout,
+            is_awake: false,
+        }
+    }
+
+    #[inline]
+    fn open(&mut self) -> Flow<(&mut Stream, &mut TcpWire)> {
+        match &mut self.state {
+            State::Open(stream) => Ok((stream, &mut self.wire)),
+            _ => Err(End::broken("the connection is not open")),
+        }
+    }
+
+    fn start_closing(&mut self, outbox: Outbox) {
+        // An outbox that was never used has nothing in flight to protect.
+        self.state = match outbox.position() {
+            0 => State::Closed,
+            _ => State::Closing {
+                outbox: Some(outbox),
+                deadline: Instant::now() + self.timeout,
+            },
+        };
+    }
+}
+
+impl Link for TcpLink {
+    fn socket(&self) -> BorrowedFd<'_> {
+        self.wire.socket().as_fd()
+    }
+
+    fn interest(&self) -> Interest {
+        match &self.state {
+            State::Starting(startup) if startup.is_writing() => Interest::WRITE,
+            // Out of the poller, each packet is spared a wake-up that no one waits for.
+            State::Open(_) if self.is_awake => Interest::empty(),
+            State::Open(stream) => stream.interest(),
+            State::Closing {
+                outbox: Some(_), ..
+            } => Interest::READ | Interest::WRITE,
+            _ => Interest::READ,
+        }
+    }
+
+    fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    fn is_cheap_to_poll(&self) -> bool {
+        false
+    }
+
+    fn handshake(&mut self) -> Flow<Step> {
+        let mut awaits_frame = true;
+        if let State::Starting(startup) = &mut self.state {
+            let (terms, private_data) = match startup.advance(&mut self.wire)? {
+                Progress::Pending => return Ok(Step::Pending),
+                Progress::Requested(private_data) => return Ok(Step::Offered(private_data)),
+                Progress::Agreed(terms, private_data) => (terms, private_data),
+            };
+            let mut stream = Stream::new(terms, self.wire.segment_payload(), self.timeout);
+            stream.begin(&mut self.wire);
+            self.state = State::Opening(Box::new(stream), private_data);
+            awaits_frame = terms
+                .ready
+                .is_some_and(|it| it == Ready::ByRead || !terms.is_caller);
+        }
+        match self.wire.peek() {
+            Err(error) if would_block(&error) && awaits_frame => return Ok(Step::Pending),
+            Err(error) if !would_block(&error) => return Err(failed(&error)),
+            Ok(0) if awaits_frame => return Err(hung_up()),
+            _ => {}
+        }
+        match std::mem::replace(&mut self.state, State::Closed) {
+            State::Opening(stream, private_data) => {
+                self.state = State::Open(stream);
+                Ok(Step::Established(private_data))
+            }
+            _ => Err(End::broken("the connection is not being set up")),
+        }
+    }
+
+    fn accept(&mut self, private_data: &[u8], reads: ReadDepths) -> Result<()> {
+        if let State::Starting(startup) = &mut self.state {
+            startup.accept(private_data, reads);
+        }
+        Ok(())
+    }
+
+    /// Only the program's refusal is an MPA rejection. Ours is to hang up.
+    fn refuse(&mut self, refusal: Refusal<'_>) {
+        let mut outbox = Outbox::default();
+        if let (State::Starting(startup), Refusal::ByProgram(data)) = (&mut self.state, refusal) {
+            startup.reject(data);
+            outbox = startup.take_outbox();
+        }
+        self.start_closing(outbox);
+    }
+
+    fn send_at_once(
+        &mut self,
+        work: &Work,
+        payload: Gather<'_>,
+        port: &mut Port<'_>,
+    ) -> Option<u64> {
+        let (stream, wire) = self.open().ok()?;
+        stream.send_at_once(wire, work, payload, port, Instant::now)
+    }
+
+    fn transmit(&mut self, port: &mut Port<'_>) -> Flow<()> {
+        let (stream, wire) = self.open()?;
+        stream.transmit(wire, port)
+    }
+
+    fn progress(&mut self, port: &mut Port<'_>) -> Flow<bool> {
+        let (stream, wire) = self.open()?;
+        stream.progress(wire, port)
+    }
+
+    fn on_ready(&mut self, port: &mut Port<'_>) -> Flow<()> {
+        self.progress(port).map(drop)
+    }
+
+    fn inspect(&mut self, port: &mut Port<'_>, now: Instant) -> Flow<()> {
+        let (stream, wire) = self.open()?;
+        stream.inspect(wire, port, || now).map(drop)
+    }
+
+    fn outflow(&mut self, port: &mut Port<'_>) -> Flow<Outflow> {
+        let (stream, wire) = self.open()?;
+        stream.outflow(wire, port)
+    }
+
+    fn is_settled(&self) -> bool {
+        !matches!(&self.state, State::Open(stream) if !stream.is_settled())
+    }
+
+    fn wake(&mut self) {
+        self.is_awake = true;
+    }
+
+    fn rest(&mut self, port: &mut Port<'_>) -> Flow<Rest> {
+        let (stream, wire) = self.open()?;
+        let rest = stream.rest(wire, port, Instant::now)?;
+        self.is_awake &= rest == Rest::Busy;
+        Ok(rest)
+    }
+
+    fn close(&mut self, port: Option<&mut Port<'_>>, end: Option<&End>) {
+        let outbox = match &mut self.state {
+            State::Opening(stream, _) | State::Open(stream) => {
+                stream.close(&mut self.wire, port, end)
+            }
+            _ => Outbox::default(),
+        };
+        self.start_closing(outbox);
+    }
+
+    fn part(&mut self) -> Parting {
+        let State::Closing { outbox, deadline } = &mut self.state else {
+            return Parting::Done;
+        };
+        if outbox
+            .take_if(|it| it.flush(&mut self.wire) || it.failure().is_some())
+            .is_some()
+        {
+            self.wire.shut();
+        }
+        let mut discarded = [0; 16384];
+        for _ in 0..DISCARDS_AT_ONCE {
+            match self.wire.read(&mut [], &mut discarded) {
+                Ok(1..) => {}
+                Err(error) if would_block(&error) => break,
+                _ => return Parting::Done,
+            }
+        }
+        Parting::Until(*deadline)
+    }
+}

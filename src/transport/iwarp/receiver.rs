@@ -1,0 +1,389 @@
+//! Reads frames, and decides when each takes effect.
+//!
+//! The peer's requests take effect in order, so one that cannot (a send with no receive, or a write
+//! behind a read that we have yet to answer) holds up those behind it. At first they are left on the
+//! wire. When something may be behind them that we need, they move to a backlog, and responses and
+//! notes pass. Kin never send more than the backlog holds.
+
+use std::collections::VecDeque;
+use std::io;
+
+use smallvec::SmallVec;
+
+use super::delivery::Delivery;
+use super::frame::{Header, MAX_HEADER_SIZE, MAX_TRAILER_SIZE, Opcode, Queue};
+use super::inbox::{Filled, Front, Inbox};
+use super::note::{self, Note, WINDOW};
+use super::sender::Sender;
+use super::violation::Complaint;
+use super::wire::{Wire, would_block};
+use crate::transport::Ending;
+use crate::transport::soft::link::{End, Flow};
+use crate::transport::soft::port::Port;
+
+/// A payload larger than this is read straight into the program's memory.
+const DIRECT_ABOVE: usize = 4096;
+/// The end of such a payload is staged, since the kernel copies in no promised order.
+const LAST_WORD: usize = 8;
+/// All that is staged along with it, so that the next payload can go straight too.
+const SEAM: usize = LAST_WORD + MAX_TRAILER_SIZE + MAX_HEADER_SIZE;
+/// The work after which one call gives way to other connections, in the units of [`note::cost`].
+const BUDGET: u64 = 1 << 20;
+/// The window, and the frames that may begin just inside it.
+const BACKLOG_LIMIT: u64 = WINDOW + (1 << 17);
+
+/// What the receiver needs next.
+#[derive(Clone, Copy, Debug)]
+enum Need {
+    /// To have this many bytes staged.
+    Staged(usize),
+    /// More of the payload that is being placed.
+    Payload,
+    Nothing,
+}
+
+#[derive(Debug)]
+pub struct Receiver {
+    inbox: Inbox,
+    delivery: Delivery,
+    /// The frame whose payload is being placed, and how much of it has been.
+    placing: Option<(Header, usize)>,
+    /// The staged request at which reading has stopped.
+    paused_at: Option<Header>,
+    backlog: VecDeque<(Header, Vec<u8>)>,
+    backlog_cost: u64,
+    backlog_limit: u64,
+    /// Requests have been held up for so long that we look behind them in any case.
+    is_impatient: bool,
+    /// The cost of the requests that have taken effect, and how much of it kin have been told.
+    consumed: u64,
+    reported: u64,
+    has_heard: bool,
+    /// Nothing more will come. This is the end, once the backlog has been delivered.
+    parting: Option<Box<End>>,
+}
+
+#[inline]
+fn is_request(header: &Header) -> bool {
+    !matches!(
+        header.opcode,
+        Opcode::ReadResponse | Opcode::AtomicResponse | Opcode::Terminate
+    ) && Note::decode(header).is_none()
+}
+
+/// Whether the oldest request can take effect.
+#[inline]
+fn is_ready(header: &Header, port: &mut Port<'_>, sender: &Sender) -> bool {
+    (header.opcode == Opcode::ReadRequest || !sender.owes_replies())
+        && (header.opcode.queue() != Some(Queue::Send) || port.claim_receive())
+}
+
+impl Receiver {
+    pub fn new(has_crc: bool) -> Self {
+        Self {
+            inbox: Inbox::new(has_crc),
+            delivery: Delivery::default(),
+            placing: None,
+            paused_at: None,
+            backlog: VecDeque::new(),
+            backlog_cost: 0,
+            backlog_limit: BACKLOG_LIMIT,
+            is_impatient: false,
+            consumed: 0,
+            reported: 0,
+            has_heard: false,
+            parting: None,
+        }
+    }
+
+    pub fn is_reading(&self) -> bool {
+        self.paused_at.is_none() && self.parting.is_none()
+    }
+
+    pub fn is_parting(&self) -> bool {
+        self.parting.is_some()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.backlog_cost >= self.backlog_limit
+    }
+
+    pub fn consumed(&self) -> u64 {
+        self.consumed
+    }
+
+    /// Whether the peer has begun something that only it can finish.
+    pub fn awaits_rest(&self) -> bool {
+        let is_within_frame = self.placing.is_some() || !self.inbox.bytes().is_empty();
+        let is_within_message = self.backlog.is_empty() && self.delivery.is_within_message();
+        self.is_reading() && (is_within_frame || is_within_message)
+    }
+
+    pub fn take_heard(&mut self) -> bool {
+        std::mem::take(&mut self.has_heard)
+    }
+
+    /// Reading has been paused for a while.
+    pub fn lose_patience(&mut self, wire: &impl Wire) {
+        self.is_impatient = true;
+        if self.is_full() && wire.has_hung_up() {
+            // The rest is no more than the socket holds.
+            self.backlog_limit = u64::MAX;
+        }
+    }
+
+    fn may_look_behind(&self, sender: &Sender) -> bool {
+        (self.is_impatient || sender.awaits_peer()) && !self.is_full()
+    }
+
+    /// Whether `pump` has something to do even if nothing comes.
+    pub fn can_go_on(&self, port: &mut Port<'_>, sender: &Sender) -> bool {
+        let oldest = self.backlog.front().map(|(header, _)| header);
+        (oldest.or(self.paused_at.as_ref())).is_some_and(|header| is_ready(header, port, sender))
+            || (self.paused_at.is_some() && self.may_look_behind(sender))
+    }
+
+    /// Whole messages in the backlog, whose sends the peer's program may have seen complete.
+    pub fn undelivered(&self) -> impl Iterator<Item = &Header> {
+        let headers = self.backlog.iter().map(|(header, _)| header);
+        headers.filter(|header| header.is_last && header.opcode.queue() == Some(Queue::Send))
+    }
+
+    pub fn trim(&mut self) {
+        self.inbox.trim();
+        if self.backlog.is_empty() {
+            self.backlog = VecDeque::new();
+        }
+    }
+
+    /// Takes in a bounded batch, and says whether anything moved.
+    #[inline]
+    pub fn pump(
+        &mut self,
+        wire: &mut impl Wire,
+        port: &mut Port<'_>,
+        sender: &mut Sender,
+    ) -> Flow<bool> {
+        let before = self.consumed;
+        let mut bytes_read = 0;
+        let mut may_read = true;
+        if !self.backlog.is_empty() {
+            self.work_off_backlog(port, sender)?;
+        }
+        loop {
+            let need = self.digest(wire, port, sender)?;
+            if !may_read || bytes_read.max(self.consumed - before) >= BUDGET {
+                break;
+            }
+            let outcome = match need {
+                Need::Nothing => break,
+                Need::Staged(count) => self.inbox.fill(wire, &mut [], count, usize::MAX),
+                Need::Payload => self.read_payload(wire, port, sender)?,
+            };
+            match outcome {
+                Ok(filled) if filled.total != 0 => {
+                    bytes_read += filled.total as u64;
+                    may_read = filled.may_have_more;
+                    self.has_heard = true;
+                }
+                Err(error) if would_block(&error) => break,
+                _ => self.part(self.end_of_stream(outcome.err(), sender), wire, sender),
+            }
+        }
+        if self.consumed - self.reported >= WINDOW / 4 {
+            self.report(sender);
+        }
+        if self.parting.is_some() {
+            self.work_off_backlog(port, sender)?;
+            let is_done = !self.can_go_on(port, sender) && self.undelivered().next().is_none();
+            if let Some(end) = self.parting.take_if(|_| is_done) {
+                return Err(end);
+            }
+        }
+        Ok(bytes_read != 0 || self.consumed != before)
+    }
+
+    fn report(&mut self, sender: &mut Sender) {
+        self.reported = self.consumed;
+        sender.tell(Note::Consumed(self.consumed));
+    }
+
+    #[cold]
+    fn end_of_stream(&self, error: Option<io::Error>, sender: &Sender) -> Box<End> {
+        if let Some(error) = error.as_ref().or(sender.outbox.failure()) {
+            End::broken(match error.kind() {
+                io::ErrorKind::TimedOut => {
+                    "the peer's host took nothing for UDAPL_TCP_TIMEOUT".to_string()
+                }
+                _ => format!("the connection to the peer was lost: {error}"),
+            })
+        } else if sender.is_kin() || self.awaits_rest() {
+            End::broken("the peer went away without disconnecting")
+        } else {
+            End::new(Ending::Disconnected, "the peer closed the connection")
+        }
+    }
+
+    #[cold]
+    fn part(&mut self, end: Box<End>, wire: &mut impl Wire, sender: &mut Sender) {
+        self.parting = Some(end);
+        sender.shut();
+        wire.shut();
+    }
+
+    fn work_off_backlog(&mut self, port: &mut Port<'_>, sender: &mut Sender) -> Flow<()> {
+        let before = self.consumed;
+        while self.consumed - before < BUDGET
+            && let Some((header, _)) = self.backlog.front()
+            && is_ready(header, port, sender)
+            && let Some((header, payload)) = self.backlog.pop_front()
+        {
+            self.backlog_cost -= note::cost(1, header.length);
+            (self.delivery.deliver(&header, &payload, port, sender))
+                .map_err(|fault| sender.accuse(fault, &header.encode(), &[]))?;
+            self.count(&header);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn count(&mut self, header: &Header) {
+        if is_request(header) {
+            self.consumed += note::cost(1, header.length);
+            self.is_impatient = false;
+        }
+    }
+
+    /// Deals with all that is staged.
+    #[inline]
+    fn digest(
+        &mut self,
+        wire: &mut impl Wire,
+        port: &mut Port<'_>,
+        sender: &mut Sender,
+    ) -> Flow<Need> {
+        self.paused_at = None;
+        while self.parting.is_none() {
+            if let Some(need) = self.place_staged(port, sender)? {
+                return Ok(need);
+            }
+            let front = (self.inbox.front())
+                .map_err(|violation| sender.accuse(violation.into(), self.inbox.bytes(), &[]))?;
+            let (header, is_whole) = match front {
+                Front::Short(count) => return Ok(Need::Staged(count)),
+                Front::Begun(header) => (header, false),
+                Front::Whole(header) => (header, true),
+            };
+            let mut must_wait = false;
+            if is_request(&header) {
+                if sender.owes_replies() {
+                    sender.put_small_replies(wire, port)?;
+                }
+                must_wait = !(self.backlog.is_empty() && is_ready(&header, port, sender));
+            }
+            if must_wait && !self.may_look_behind(sender) {
+                self.paused_at = Some(header);
+                break;
+            }
+            if is_whole {
+                self.take_whole(&header, must_wait, wire, port, sender)?;
+            } else if !must_wait && header.length > DIRECT_ABOVE && header.opcode.carries_data() {
+                self.inbox.consume(header.size());
+                self.placing = Some((header, 0));
+            } else {
+                return Ok(Need::Staged(header.frame_size()));
+            }
+        }
+        Ok(Need::Nothing)
+    }
+
+    #[inline]
+    fn take_whole(
+        &mut self,
+        header: &Header,
+        must_wait: bool,
+        wire: &mut impl Wire,
+        port: &mut Port<'_>,
+        sender: &mut Sender,
+    ) -> Flow<()> {
+        sender.hear_frame();
+        let payload = &self.inbox.bytes()[header.size()..][..header.length];
+        if must_wait {
+            self.backlog_cost += note::cost(1, header.length);
+            self.backlog.push_back((*header, payload.to_vec()));
+        } else if header.opcode == Opcode::Terminate {
+            return Err(sender.hear_complaint(&Complaint::decode(payload), port));
+        } else if let Some(note) = Note::decode(header) {
+            match note {
+                Note::Hello => sender.recognise_kin(),
+                Note::Consumed(cost) => sender.hear_consumed(cost),
+                Note::Ping => self.report(sender),
+                Note::Goodbye => {
+                    let end = End::new(Ending::Disconnected, "the peer disconnected");
+                    self.part(end, wire, sender);
+                }
+            }
+        } else {
+            (self.delivery.deliver(header, payload, port, sender))
+                .map_err(|fault| sender.accuse(fault, &header.encode(), &[]))?;
+            self.count(header);
+        }
+        self.inbox.consume(header.frame_size());
+        Ok(())
+    }
+
+    /// Places what is staged of a large payload. `None` once no frame is left unfinished.
+    #[inline]
+    fn place_staged(&mut self, port: &mut Port<'_>, sender: &mut Sender) -> Flow<Option<Need>> {
+        let Some((header, done)) = self.placing else {
+            return Ok(None);
+        };
+        let (staged, left) = (self.inbox.bytes(), header.length - done);
+        let rest = left + header.trailer_size();
+        let is_whole = staged.len() >= rest;
+        let count = if is_whole {
+            left
+        } else {
+            staged.len().min(left - LAST_WORD)
+        };
+        match self.delivery.room(&header, port, sender) {
+            Ok(room) => room.range(done, count).land_from(staged.into()),
+            Err(fault) => return Err(sender.accuse(fault, &header.encode(), &[])),
+        }
+        if !is_whole {
+            self.inbox.consume(count);
+            self.placing = Some((header, done + count));
+            let is_nearly_done = left - count == LAST_WORD;
+            return Ok(Some(if is_nearly_done {
+                Need::Staged(rest - count)
+            } else {
+                Need::Payload
+            }));
+        }
+        self.inbox.consume(rest);
+        self.placing = None;
+        sender.hear_frame();
+        (self.delivery.placed(&header, port, sender))
+            .map_err(|fault| sender.accuse(fault, &header.encode(), &[]))?;
+        self.count(&header);
+        Ok(None)
+    }
+
+    fn read_payload(
+        &mut self,
+        wire: &mut impl Wire,
+        port: &mut Port<'_>,
+        sender: &mut Sender,
+    ) -> Flow<io::Result<Filled>> {
+        let Some((header, done)) = &mut self.placing else {
+            return Ok(Err(io::ErrorKind::WouldBlock.into()));
+        };
+        let room = (self.delivery.room(header, port, sender))
+            .map_err(|fault| sender.accuse(fault, &header.encode(), &[]))?;
+        let mut direct: SmallVec<[_; 4]> = room
+            .range(*done, header.length - LAST_WORD - *done)
+            .collect();
+        let outcome = self.inbox.fill(wire, &mut direct, SEAM, SEAM);
+        Ok(outcome.inspect(|filled| *done += filled.direct))
+    }
+}

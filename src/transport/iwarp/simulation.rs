@@ -1,0 +1,224 @@
+//! One end of a connection on a wire in memory and a clock of its own, for tests and the fuzzer.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use super::frame::MAX_PAYLOAD;
+use super::startup::Terms;
+use super::stream::Stream;
+use super::wire::Wire;
+use crate::os::poller::Interest;
+use crate::transport::id::{EndpointId, ListenerId, OfferId, QueueId, ZoneId};
+use crate::transport::keys::Access;
+use crate::transport::soft::Engine;
+use crate::transport::soft::link::{End, Flow, Rest};
+use crate::transport::soft::memory::{Source, Target};
+use crate::transport::soft::port::Port;
+use crate::transport::work::{Completion, Operation, Segment, Status, Work};
+use crate::transport::{Ending, EndpointConfig, Incident, Reporter, Transport};
+
+pub const ENDPOINT: EndpointId = EndpointId(0);
+const ZONE: ZoneId = ZoneId(0);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Default)]
+pub struct MemoryWire {
+    pub incoming: VecDeque<u8>,
+    pub has_ended: bool,
+    pub outgoing: VecDeque<u8>,
+    pub capacity: usize,
+    pub is_shut: bool,
+    pub writes: usize,
+}
+
+impl Wire for MemoryWire {
+    fn read(&mut self, direct: &mut [Target<'_>], buffer: &mut [u8]) -> io::Result<usize> {
+        assert!(!buffer.is_empty());
+        if self.incoming.is_empty() && !self.has_ended {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        let mut source = Source::from(&*self.incoming.make_contiguous());
+        let available = source.length();
+        let direct = direct.iter_mut().map(|target| target.take(usize::MAX));
+        for target in direct.chain([buffer.into()]) {
+            let length = target.length();
+            target.copy_from(source.take(length));
+        }
+        let count = available - source.length();
+        self.incoming.drain(..count);
+        Ok(count)
+    }
+
+    fn write(&mut self, pieces: &[Source<'_>]) -> io::Result<usize> {
+        self.writes += 1;
+        let before = self.outgoing.len();
+        for piece in pieces {
+            let mut bytes = vec![0; piece.length().min(self.capacity - self.outgoing.len())];
+            Target::from(&mut bytes[..]).copy_from(*piece);
+            self.outgoing.extend(bytes);
+        }
+        match self.outgoing.len() - before {
+            0 => Err(io::ErrorKind::WouldBlock.into()),
+            count => Ok(count),
+        }
+    }
+
+    fn shut(&mut self) {
+        self.is_shut = true;
+    }
+
+    fn unacknowledged(&self) -> usize {
+        self.outgoing.len()
+    }
+
+    fn has_hung_up(&self) -> bool {
+        self.has_ended
+    }
+}
+
+/// The operation, status, length and immediate data of each completion.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Completions(pub Vec<(Operation, Status, u32, u32)>);
+
+impl Reporter for Completions {
+    fn completed(&mut self, _: EndpointId, it: &Completion) {
+        self.0
+            .push((it.operation, it.status, it.length, it.immediate));
+    }
+
+    fn solicited(&mut self, _: QueueId) {}
+
+    fn offered(&mut self, _: ListenerId, _: OfferId, _: SocketAddr, _: &[u8]) -> bool {
+        false
+    }
+
+    fn established(&mut self, _: EndpointId, _: &[u8]) {}
+
+    fn ended(&mut self, _: EndpointId, _: Ending, _: &str, _: &[u8]) {}
+
+    fn incident(&mut self, _: Incident) {}
+}
+
+pub struct Node {
+    pub engine: Engine,
+    pub stream: Stream,
+    pub wire: MemoryWire,
+    pub completions: Completions,
+    pub now: Instant,
+    pub end: Option<Box<End>>,
+    /// Never resized, since it is registered.
+    pub memory: Vec<u8>,
+}
+
+impl Node {
+    pub fn new(terms: Terms, memory: Vec<u8>, wire_capacity: usize) -> Self {
+        let address = (Ipv4Addr::LOCALHOST, 0).into();
+        let mut engine = Engine::new("tcp", address, Vec::new()).expect("an engine");
+        let config = EndpointConfig {
+            zone: ZONE,
+            receive_queue: None,
+            request_queue: None,
+            shared_queue: None,
+            receive_depth: u32::MAX,
+            request_depth: u32::MAX,
+            receive_segments: 2,
+            request_segments: 2,
+            reads_in: 0,
+            reads_out: 0,
+            solicited_only: false,
+        };
+        engine
+            .configure_endpoint(ENDPOINT, &config)
+            .expect("an endpoint");
+        Self {
+            engine,
+            stream: Stream::new(terms, MAX_PAYLOAD, TIMEOUT),
+            wire: MemoryWire {
+                capacity: wire_capacity,
+                ..MemoryWire::default()
+            },
+            completions: Completions::default(),
+            now: Instant::now(),
+            end: None,
+            memory,
+        }
+    }
+
+    pub fn register(&mut self, start: usize, length: usize, access: Access) -> Segment {
+        assert!(start + length <= self.memory.len());
+        let address = self.memory.as_mut_ptr() as u64 + start as u64;
+        let keys = self.engine.register(ZONE, address, length as u64, access);
+        Segment {
+            address,
+            length: length as u32,
+            key: keys.expect("a key").local,
+        }
+    }
+
+    pub fn post_receive(&mut self, segment: Segment) {
+        let to = &mut self.completions;
+        let posted = self
+            .engine
+            .post_receive(ENDPOINT, 0, false, &halves(segment), to);
+        posted.expect("a valid receive");
+    }
+
+    pub fn post(&mut self, work: Work, segment: Segment) {
+        self.engine.queue_unsent(ENDPOINT, work, &halves(segment));
+    }
+
+    /// Makes one call into the stream, unless it has ended, and closes it if that fails.
+    pub fn call<T>(
+        &mut self,
+        call: impl FnOnce(&mut Stream, &mut MemoryWire, &mut Port<'_>) -> Flow<T>,
+    ) -> Option<T> {
+        if self.end.is_some() {
+            return None;
+        }
+        let mut port = self.engine.port(ENDPOINT, &mut self.completions);
+        let outcome = call(&mut self.stream, &mut self.wire, &mut port);
+        outcome.map_err(|end| self.close(Some(end))).ok()
+    }
+
+    pub fn close(&mut self, end: Option<Box<End>>) {
+        self.wire.capacity = usize::MAX;
+        self.stream.close(&mut self.wire, None, end.as_deref());
+        self.wire.shut();
+        self.end = end.or(Some(End::new(Ending::Disconnected, "we disconnected")));
+    }
+
+    /// Works as the engine would have it, only when woken, and gives the time of its next alarm.
+    pub fn work(&mut self) -> Option<Instant> {
+        let now = self.now;
+        loop {
+            let rest = self.call(|stream, wire, port| {
+                stream.progress(wire, port)?;
+                stream.rest(wire, port, || now)
+            })?;
+            let (interest, wire) = (self.stream.interest(), &self.wire);
+            let can_read = !wire.incoming.is_empty() || wire.has_ended;
+            let is_woken = (interest.contains(Interest::READ) && can_read)
+                || (interest.contains(Interest::WRITE) && wire.outgoing.len() < wire.capacity);
+            if let (Rest::Asleep(due), false) = (rest, is_woken) {
+                return due;
+            }
+        }
+    }
+
+    pub fn ending(&self) -> Option<Ending> {
+        self.end.as_ref().map(|end| end.ending)
+    }
+}
+
+/// So that every operation also gathers or scatters.
+fn halves(whole: Segment) -> [Segment; 2] {
+    let length = whole.length / 2;
+    let second = Segment {
+        address: whole.address + u64::from(length),
+        length: whole.length - length,
+        ..whole
+    };
+    [Segment { length, ..whole }, second]
+}

@@ -1,0 +1,140 @@
+//! The system calls on a TCP socket.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use smallvec::SmallVec;
+use socket2::{Socket, TcpKeepalive};
+
+use super::frame::{MAX_HEADER_SIZE, MAX_PAYLOAD, MAX_TRAILER_SIZE};
+use super::wire::Wire;
+use crate::os::fork::Private;
+use crate::transport::soft::memory::{Source, Target};
+
+/// The kernel's limits, in seconds and in milliseconds.
+const LONGEST_KEEPALIVE: u64 = 32767;
+const LONGEST_USER_TIMEOUT: u64 = i32::MAX as u64;
+/// MPA's floor for the size of a frame.
+const MIN_PAYLOAD: usize = 128;
+
+#[derive(Debug)]
+pub struct TcpWire(Private<Socket>);
+
+impl TcpWire {
+    /// The kernel gives up on a host that confirms nothing for `timeout`, keepalives included.
+    pub fn new(socket: Private<Socket>, timeout: Duration) -> io::Result<Self> {
+        let part =
+            |n: u64| Duration::from_secs((timeout.as_secs() / n).clamp(1, LONGEST_KEEPALIVE));
+        let keepalive = TcpKeepalive::new()
+            .with_time(part(2))
+            .with_interval(part(6));
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&keepalive)?;
+        let [shortest, longest] = [1, LONGEST_USER_TIMEOUT].map(Duration::from_millis);
+        socket.set_tcp_user_timeout(Some(timeout.clamp(shortest, longest)))?;
+        Ok(Self(socket))
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.0
+    }
+
+    /// The payload of a frame that fills one TCP segment, which is what adapters expect.
+    pub fn segment_payload(&self) -> usize {
+        let segment = self.0.tcp_mss().unwrap_or(0) as usize;
+        let payload = segment.saturating_sub(MAX_HEADER_SIZE + MAX_TRAILER_SIZE) & !3;
+        payload.clamp(MIN_PAYLOAD, MAX_PAYLOAD)
+    }
+
+    /// As a read of one byte that leaves it there.
+    pub fn peek(&self) -> io::Result<usize> {
+        self.0.peek(&mut [MaybeUninit::uninit()])
+    }
+}
+
+#[inline]
+fn vector(start: *const u8, length: usize) -> libc::iovec {
+    libc::iovec {
+        iov_base: start.cast_mut().cast(),
+        iov_len: length,
+    }
+}
+
+fn message_of(vectors: &mut [libc::iovec]) -> libc::msghdr {
+    // SAFETY: all zeros is a message with no name, vectors or control data.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    message.msg_iov = vectors.as_mut_ptr();
+    message.msg_iovlen = vectors.len() as _;
+    message
+}
+
+/// The socket is non-blocking, so no call is ever interrupted.
+#[inline]
+fn counted(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+impl Wire for TcpWire {
+    #[inline]
+    fn read(&mut self, direct: &mut [Target<'_>], buffer: &mut [u8]) -> io::Result<usize> {
+        let socket = self.0.as_raw_fd();
+        if direct.is_empty() {
+            // SAFETY: the buffer is writable for its length.
+            return counted(unsafe {
+                libc::recv(socket, buffer.as_mut_ptr().cast(), buffer.len(), 0)
+            });
+        }
+        let direct = direct.iter().map(|it| vector(it.as_ptr(), it.length()));
+        let mut vectors: SmallVec<[_; 4]> = direct.collect();
+        vectors.push(vector(buffer.as_mut_ptr(), buffer.len()));
+        // SAFETY: each vector is a target or the buffer, and so is writable.
+        counted(unsafe { libc::recvmsg(socket, &mut message_of(&mut vectors), 0) })
+    }
+
+    #[inline]
+    fn write(&mut self, pieces: &[Source<'_>]) -> io::Result<usize> {
+        let (socket, flags) = (self.0.as_raw_fd(), libc::MSG_NOSIGNAL);
+        if let [only] = pieces {
+            // SAFETY: a source is readable for its length.
+            return counted(unsafe {
+                libc::send(socket, only.as_ptr().cast(), only.length(), flags)
+            });
+        }
+        let pieces = pieces.iter().map(|it| vector(it.as_ptr(), it.length()));
+        let mut vectors: SmallVec<[_; 36]> = pieces.collect();
+        // SAFETY: each vector is a source, and so is readable.
+        counted(unsafe { libc::sendmsg(socket, &message_of(&mut vectors), flags) })
+    }
+
+    fn shut(&mut self) {
+        // It fails only if the connection has gone already.
+        let _ = self.0.shutdown(Shutdown::Write);
+    }
+
+    fn unacknowledged(&self) -> usize {
+        unacknowledged(self.0.as_fd())
+    }
+
+    fn has_hung_up(&self) -> bool {
+        is_in_state(self.0.as_fd(), PollFlags::RDHUP)
+    }
+}
+
+pub fn unacknowledged(socket: BorrowedFd<'_>) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request stores one int, and leaves it 0 on failure.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes as usize
+}
+
+/// Whether the socket shows any of `flags`, or is dead.
+pub fn is_in_state(socket: BorrowedFd<'_>, flags: PollFlags) -> bool {
+    poll(
+        &mut [PollFd::new(&socket, flags)],
+        Some(&Timespec::default()),
+    ) == Ok(1)
+}

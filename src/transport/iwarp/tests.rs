@@ -1,0 +1,486 @@
+//! Two ends that talk in memory, on simulated time, over a stream that is split at any byte.
+
+use std::time::Duration;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::frame::{AtomicRequest, Header, MAX_PAYLOAD, Opcode};
+use super::note::WINDOW;
+use super::simulation::{ENDPOINT, Node, TIMEOUT};
+use super::startup::{Ready, Terms};
+use super::stream::LAST_CALL;
+use crate::transport::keys::Access;
+use crate::transport::work::{Operation, Segment, Status, Work};
+use crate::transport::{Ending, Transport};
+
+fn seeded(cases: u32) -> Config {
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(5040),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
+
+fn pattern(length: usize, side: usize) -> Vec<u8> {
+    let period: Vec<u8> = (0..251).map(|index| (index * (side + 2)) as u8).collect();
+    let mut bytes = period.repeat(length / period.len() + 1);
+    bytes.truncate(length);
+    bytes
+}
+
+struct Pair {
+    nodes: [Node; 2],
+    /// All of each node's memory.
+    regions: [Segment; 2],
+    /// The sizes of the pieces in which bytes cross, over and over.
+    pieces: Vec<usize>,
+}
+
+impl Pair {
+    /// Without a greeting the two take each other for other implementations.
+    fn new(size: usize, has_crc: bool, greets: bool, capacity: usize) -> Self {
+        let mut nodes = [0, 1].map(|side| {
+            let terms = Terms {
+                is_caller: side == 0,
+                has_crc,
+                reads_out: 2,
+                ready: Some(if greets {
+                    Ready::ByRead
+                } else {
+                    Ready::ByWrite
+                }),
+            };
+            Node::new(terms, pattern(size, side), capacity)
+        });
+        let regions = nodes
+            .each_mut()
+            .map(|node| node.register(0, size, Access::all()));
+        let mut pair = Self {
+            nodes,
+            regions,
+            pieces: vec![usize::MAX],
+        };
+        pair.settle();
+        pair
+    }
+
+    fn kin(size: usize) -> Self {
+        Self::new(size, false, true, 1 << 18)
+    }
+
+    fn range(&self, side: usize, start: usize, length: usize) -> Segment {
+        Segment {
+            address: self.regions[side].address + start as u64,
+            length: length as u32,
+            ..self.regions[side]
+        }
+    }
+
+    /// From `start` here, to or from `remote` there.
+    fn post(&mut self, side: usize, operation: Operation, [start, remote, length]: [usize; 3]) {
+        let remote = self.range(1 - side, remote, length);
+        let work = Work {
+            operation,
+            remote_key: remote.key,
+            remote_address: remote.address,
+            operand: 77,
+            ..Work::default()
+        };
+        let local = self.range(side, start, length);
+        self.nodes[side].post(work, local);
+    }
+
+    fn post_receive(&mut self, side: usize, start: usize, length: usize) {
+        let room = self.range(side, start, length);
+        self.nodes[side].post_receive(room);
+    }
+
+    /// Carries one piece away from `side`, and says whether there was any.
+    fn carry(&mut self, side: usize) -> bool {
+        self.pieces.rotate_left(1);
+        let [from, to] = self.nodes.get_disjoint_mut([side, 1 - side]).unwrap();
+        let room = (1usize << 18).saturating_sub(to.wire.incoming.len());
+        let count = self.pieces[0].min(from.wire.outgoing.len()).min(room);
+        to.wire
+            .incoming
+            .extend(&from.wire.outgoing.make_contiguous()[..count]);
+        from.wire.outgoing.drain(..count);
+        let has_ended = from.wire.is_shut && from.wire.outgoing.is_empty();
+        std::mem::replace(&mut to.wire.has_ended, has_ended) != has_ended || count != 0
+    }
+
+    /// Runs until nothing moves, with the clocks stopped.
+    fn settle(&mut self) {
+        let mut step = |side: usize| {
+            self.nodes[side].work();
+            self.carry(side)
+        };
+        while step(0) | step(1) {}
+    }
+
+    fn wait(&mut self, time: Duration) {
+        for _ in 0..30 {
+            self.settle();
+            self.nodes.iter_mut().for_each(|node| node.now += time / 30);
+        }
+        self.settle();
+    }
+
+    fn completed(&self, side: usize) -> Vec<Operation> {
+        let completions = &self.nodes[side].completions.0;
+        assert!(completions.iter().all(|it| it.1 == Status::Success));
+        completions.iter().map(|it| it.0).collect()
+    }
+
+    fn endings(&self) -> [Option<Ending>; 2] {
+        self.nodes.each_ref().map(Node::ending)
+    }
+}
+
+fn any_request() -> impl Strategy<Value = (usize, Operation, usize)> {
+    use Operation::*;
+    let operation = proptest::sample::select(&[Send, Write, WriteImmediate, Read, FetchAdd][..]);
+    let near = |size: usize| size - 9..size + 9;
+    let length = prop_oneof![
+        0..40usize,
+        near(4096),
+        near(8192),
+        near(MAX_PAYLOAD),
+        0..140_000usize
+    ];
+    (0..2usize, operation, length)
+}
+
+/// Each request gets memory of its own, so that one model holds for every order of the two sides.
+fn exchange(mut pair: Pair, requests: &[(usize, Operation, usize)], receives_late: bool) {
+    let mut expected = pair.nodes.each_ref().map(|node| node.memory.clone());
+    let (mut done, mut arrived) = ([vec![], vec![]], [vec![], vec![]]);
+    let (mut start, mut receives) = (0, Vec::new());
+    for &(side, operation, length) in requests {
+        let length = if operation.is_atomic() { 8 } else { length };
+        let range = start..start + length;
+        let [here, there] = expected.get_disjoint_mut([side, 1 - side]).unwrap();
+        let (here, there) = (&mut here[range.clone()], &mut there[range]);
+        if operation.has_response() {
+            here.copy_from_slice(there);
+        } else {
+            there.copy_from_slice(here);
+        }
+        let success = |operation, immediate| (operation, Status::Success, length as u32, immediate);
+        match operation {
+            Operation::FetchAdd => {
+                let sum = u64::from_ne_bytes(here.try_into().unwrap()).wrapping_add(77);
+                there.copy_from_slice(&sum.to_ne_bytes());
+            }
+            Operation::Send => {
+                receives.push((1 - side, start, length));
+                arrived[1 - side].push(success(Operation::Receive, 0));
+            }
+            Operation::WriteImmediate => {
+                receives.push((1 - side, 0, 0));
+                arrived[1 - side].push(success(Operation::ReceiveImmediate, 77));
+            }
+            _ => {}
+        }
+        done[side].push(success(operation, 0));
+        pair.post(side, operation, [start, start, length]);
+        start += length.next_multiple_of(8) + 8;
+    }
+    for (side, start, length) in receives {
+        if receives_late {
+            pair.wait(Duration::from_millis(30));
+        }
+        pair.post_receive(side, start, length);
+    }
+    pair.settle();
+    assert_eq!(pair.endings(), [None, None]);
+    for (side, node) in pair.nodes.iter().enumerate() {
+        let completions = node.completions.0.iter().copied();
+        let (receives, requests): (Vec<_>, Vec<_>) = completions.partition(|it| it.0.is_receive());
+        assert_eq!((&receives, &requests), (&arrived[side], &done[side]));
+        assert!(node.memory == expected[side], "the memory of side {side}");
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(96))]
+
+    #[test]
+    fn any_work_in_both_directions_survives_any_split(
+        requests in vec(any_request(), 1..10),
+        mut pieces in vec(prop_oneof![1..30usize, 1..70_000usize], 0..8),
+        capacity in prop_oneof![500..20_000usize, 1..1usize << 20],
+        [has_crc, greets, receives_late] in any::<[bool; 3]>(),
+    ) {
+        let size = requests.iter().map(|request| request.2 + 16).sum();
+        let mut pair = Pair::new(size, has_crc, greets, capacity);
+        pieces.push(4001);
+        pair.pieces = pieces;
+        exchange(pair, &requests, receives_late);
+    }
+
+    #[test]
+    fn a_flipped_bit_reaches_no_memory_when_crcs_are_on(
+        length in 1..20_000usize,
+        bit in any::<proptest::sample::Index>(),
+    ) {
+        let mut pair = Pair::new(length, true, true, usize::MAX);
+        pair.post(0, Operation::Write, [0, 0, length]);
+        pair.nodes[0].work();
+        let wire = &mut pair.nodes[0].wire;
+        let bit = bit.index(8 * wire.outgoing.len());
+        wire.outgoing[bit / 8] ^= 1 << (bit % 8);
+        wire.is_shut = true;
+        pair.pieces = vec![997];
+        pair.settle();
+        prop_assert_eq!(pair.nodes[1].ending(), Some(Ending::Broken));
+        prop_assert!(pair.nodes[1].memory == pattern(length, 1));
+    }
+}
+
+/// A header that is valid more often than chance would have it, and a body of small numbers.
+fn any_frame_start() -> impl Strategy<Value = Vec<u8>> {
+    let length = proptest::sample::select(&[0, 3, 8, 12, 28, 52, 5000, 13000][..]);
+    let opcode = proptest::sample::select(&Opcode::ALL[..]);
+    let body = vec(prop_oneof![9 => Just(0), 1 => any::<u8>()], 52);
+    (opcode, any::<bool>(), 0..3u32, 1..3u32, length, body).prop_map(
+        |(opcode, is_last, key, sequence, length, body)| {
+            let header = Header {
+                is_last,
+                length,
+                ..Header::new(opcode, key, sequence, 0)
+            };
+            let body = if opcode.carries_data() {
+                &[]
+            } else {
+                &body[..length.min(52)]
+            };
+            [&header.encode()[..header.size()], body].concat()
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(seeded(1000))]
+
+    #[test]
+    fn no_peer_gets_past_the_checks(options in any::<[u8; 2]>(), frames in vec(any_frame_start(), 0..5)) {
+        super::play_peer(&[&options, &frames.concat()[..]].concat());
+    }
+}
+
+#[test]
+fn every_kind_of_message_survives_coming_byte_by_byte() {
+    use Operation::*;
+    let requests = [
+        (0, Send, 5),
+        (0, Write, 4099),
+        (1, Read, 8195),
+        (1, WriteImmediate, 2),
+        (0, FetchAdd, 8),
+        (1, Send, 8193),
+    ];
+    for has_crc in [false, true] {
+        let mut pair = Pair::new(30_000, has_crc, true, 1000);
+        pair.pieces = vec![1];
+        exchange(pair, &requests, false);
+    }
+}
+
+#[test]
+fn the_last_word_of_a_large_write_lands_last_and_whole() {
+    const LENGTH: usize = 5003;
+    let mut pair = Pair::kin(LENGTH);
+    pair.pieces = vec![1];
+    pair.post(0, Operation::Write, [0, 0, LENGTH]);
+    pair.nodes[0].work();
+    let (old, new) = (pattern(LENGTH, 1), pattern(LENGTH, 0));
+    while pair.carry(0) {
+        assert_eq!(pair.nodes[1].memory[LENGTH - 8..], old[LENGTH - 8..]);
+        pair.nodes[1].work();
+    }
+    assert!(pair.nodes[1].memory == new);
+}
+
+#[test]
+fn a_read_is_answered_past_a_waiting_send_that_outgrows_the_backlog() {
+    const LENGTH: usize = 2 * WINDOW as usize;
+    let mut pair = Pair::kin(LENGTH + 100);
+    pair.post(0, Operation::Send, [0, 0, LENGTH]);
+    pair.wait(10 * TIMEOUT);
+    pair.post(1, Operation::Read, [LENGTH, LENGTH, 100]);
+    pair.settle();
+    assert_eq!(pair.endings(), [None, None]);
+    assert_eq!(
+        [pair.completed(0), pair.completed(1)],
+        [vec![], vec![Operation::Read]]
+    );
+    pair.post_receive(1, 0, LENGTH);
+    pair.settle();
+    assert_eq!(pair.completed(0), [Operation::Send]);
+    assert!(pair.nodes[1].memory == pair.nodes[0].memory);
+}
+
+#[test]
+fn both_sides_stream_and_read_beyond_the_window() {
+    use Operation::*;
+    const LENGTH: usize = WINDOW as usize + 100_000;
+    let requests = [
+        (0, Read, LENGTH),
+        (1, Read, LENGTH),
+        (0, Send, LENGTH),
+        (1, Send, LENGTH),
+        (0, Read, 9),
+        (1, Read, 9),
+    ];
+    exchange(Pair::kin(4 * LENGTH + 100), &requests, true);
+}
+
+#[test]
+fn a_write_does_not_overtake_the_read_before_it() {
+    const LENGTH: usize = 1 << 20;
+    let mut pair = Pair::kin(2 * LENGTH);
+    pair.post(0, Operation::Read, [0, 0, LENGTH]);
+    pair.post(0, Operation::Write, [LENGTH, LENGTH - 100, 100]);
+    pair.settle();
+    assert_eq!(pair.completed(0), [Operation::Read, Operation::Write]);
+    assert!(pair.nodes[0].memory[..LENGTH] == pattern(LENGTH, 1));
+}
+
+#[test]
+fn a_stopped_peer_breaks_the_connection_only_when_it_owes_progress() {
+    let mut pair = Pair::kin(8);
+    pair.wait(100 * TIMEOUT);
+    assert_eq!(pair.nodes.each_mut().map(Node::work), [None, None]);
+    assert_eq!(pair.endings(), [None, None]);
+    pair.post(0, Operation::Read, [0, 0, 8]);
+    let [node, _] = &mut pair.nodes;
+    let started = node.now;
+    while let Some(due) = node.work() {
+        node.now = due;
+    }
+    assert_eq!(
+        (node.ending(), node.now - started),
+        (Some(Ending::Broken), TIMEOUT)
+    );
+}
+
+#[test]
+fn a_slow_peer_is_not_broken() {
+    let mut pair = Pair::new(100_000, false, false, 10_000);
+    pair.pieces = vec![5000];
+    pair.post(0, Operation::Write, [0, 0, 100_000]);
+    while pair.nodes.each_mut().map(Node::work) != [None, None] && pair.carry(0) {
+        pair.nodes
+            .iter_mut()
+            .for_each(|node| node.now += TIMEOUT / 2);
+    }
+    assert_eq!(pair.endings(), [None, None]);
+    assert!(pair.nodes[1].memory == pair.nodes[0].memory);
+}
+
+#[test]
+fn only_kin_can_tell_a_death_from_a_disconnect() {
+    for (greets, ending) in [(true, Ending::Broken), (false, Ending::Disconnected)] {
+        for side in [0, 1] {
+            let mut pair = Pair::new(8, false, greets, 1000);
+            pair.nodes[side].wire.has_ended = true;
+            pair.nodes[side].work();
+            assert_eq!(pair.nodes[side].ending(), Some(ending));
+
+            let mut pair = Pair::new(8, false, greets, 1000);
+            pair.nodes[side].close(None);
+            pair.settle();
+            assert_eq!(pair.endings(), [Some(Ending::Disconnected); 2]);
+        }
+    }
+}
+
+#[test]
+fn a_message_that_outlives_its_sender_is_delivered_or_reported() {
+    for is_received in [true, false] {
+        let mut pair = Pair::kin(8);
+        pair.post(0, Operation::Send, [0, 0, 8]);
+        pair.settle();
+        pair.nodes[0].close(None);
+        pair.wait(LAST_CALL / 2);
+        assert_eq!(pair.nodes[1].ending(), None);
+        if is_received {
+            pair.post_receive(1, 0, 8);
+        }
+        pair.wait(LAST_CALL);
+        let ending = if is_received {
+            Ending::Disconnected
+        } else {
+            Ending::Broken
+        };
+        assert_eq!(pair.nodes[1].ending(), Some(ending));
+        assert_eq!(pair.completed(1).len(), usize::from(is_received));
+    }
+}
+
+#[test]
+fn a_graceful_disconnect_waits_until_the_sends_have_been_received() {
+    let mut pair = Pair::kin(8);
+    pair.post(0, Operation::Send, [0, 0, 8]);
+    let [node, _] = &mut pair.nodes;
+    node.engine.finish(ENDPOINT, &mut node.completions);
+    pair.wait(2 * TIMEOUT);
+    assert!(!pair.nodes[0].stream.is_settled());
+    pair.post_receive(1, 0, 8);
+    pair.settle();
+    assert!(pair.nodes[0].stream.is_settled());
+    assert_eq!(pair.endings(), [None, None]);
+}
+
+#[test]
+fn a_burst_shares_writes_and_a_lone_message_never_waits() {
+    let [mut node, _] = Pair::kin(8).nodes;
+    let send = |node: &mut Node| {
+        let (now, writes) = (node.now, node.wire.writes);
+        let payload = b"12345678"[..].into();
+        node.call(|stream, wire, port| {
+            Ok(stream.send_at_once(wire, &Work::default(), payload, port, || now))
+        });
+        node.wire.writes - writes
+    };
+    for (gap, lead) in [
+        (Duration::ZERO, 4),
+        (Duration::ZERO, 1),
+        (Duration::from_millis(1), 100),
+    ] {
+        let mut writes = 0;
+        for _ in 0..100 {
+            node.now += gap;
+            writes += send(&mut node);
+        }
+        assert_eq!(writes, lead);
+        node.work();
+        assert_eq!(node.wire.outgoing.drain(..).len(), 100 * 32);
+    }
+}
+
+#[test]
+fn masked_atomics_work_field_by_field() {
+    let add = AtomicRequest {
+        is_swap: false,
+        id: 0,
+        key: 0,
+        address: 0,
+        data: 0x0000_0001_0000_0001,
+        mask: 1 << 31,
+        compare: 0x0f,
+        compare_mask: 0xff,
+    };
+    assert_eq!(add.apply(0x0000_0005_ffff_ffff), 0x0000_0006_0000_0000);
+    let swap = AtomicRequest {
+        is_swap: true,
+        mask: 0xffff_ffff,
+        ..add
+    };
+    assert_eq!(swap.apply(0x0000_0007_0000_aa0f), 0x0000_0007_0000_0001);
+    assert_eq!(swap.apply(0x0e), 0x0e);
+}

@@ -1,0 +1,28 @@
+//! Lets tests and fuzzers work a link's state machines by hand, with no connection in the engine.
+
+use super::Engine;
+use super::port::Port;
+use super::queues::{Payload, Unsent};
+use super::regions::Buffers;
+use crate::transport::Reporter;
+use crate::transport::id::EndpointId;
+use crate::transport::work::{Segment, Work};
+
+impl Engine {
+    pub fn port<'a>(&'a mut self, id: EndpointId, to: &'a mut dyn Reporter) -> Port<'a> {
+        self.resources.port(id, to)
+    }
+
+    /// Queues a request, whose segments must be registered.
+    pub fn queue_unsent(&mut self, id: EndpointId, work: Work, segments: &[Segment]) {
+        let keys = &self.resources.regions.keys;
+        let endpoint = &mut self.resources.endpoints[id];
+        let (zone, written) = (endpoint.config.zone, work.operation.has_response());
+        let length = keys.check_local(zone, segments, written);
+        endpoint.requests.unsent.push_back(Unsent {
+            work,
+            length: length.expect("the segments are registered") as u32,
+            payload: Payload::Registered(Buffers::checked(segments, zone, written, keys)),
+        });
+    }
+}
