@@ -1,0 +1,297 @@
+/* Local memory regions, and the protection that keys give. */
+#include "suite.h"
+
+static DAT_LMR_PARAM lmr_param(DAT_LMR_HANDLE lmr)
+{
+    DAT_LMR_PARAM param;
+    OK(dat_lmr_query(lmr, DAT_LMR_FIELD_ALL, &param));
+    return param;
+}
+
+CASE(lmr_registers_exactly_what_was_asked)
+{
+    Node *node = node_open();
+    DAT_REGION_DESCRIPTION where = {.for_va = (char *)pages_new(3 * PAGE) + 13};
+    DAT_LMR_HANDLE lmr;
+    DAT_LMR_CONTEXT local_key;
+    DAT_RMR_CONTEXT remote_key;
+    DAT_VLEN size;
+    DAT_VADDR address;
+    OK(lmr_create(node->ia, DAT_MEM_TYPE_VIRTUAL, where, 5001, node->pz, DAT_MEM_PRIV_ALL_FLAG, &lmr,
+                  &local_key, &remote_key, &size, &address));
+    EQUAL(size, 5001);
+    EQUAL(address, where.for_va);
+    DAT_LMR_PARAM param = lmr_param(lmr);
+    EQUAL(param.ia_handle, node->ia);
+    EQUAL(param.pz_handle, node->pz);
+    EQUAL(param.mem_type, DAT_MEM_TYPE_VIRTUAL);
+    EQUAL(param.region_desc.for_va, where.for_va);
+    EQUAL(param.length, 5001);
+    EQUAL(param.mem_priv, DAT_MEM_PRIV_ALL_FLAG);
+    EQUAL(param.lmr_context, local_key);
+    EQUAL(param.rmr_context, remote_key);
+    EQUAL(param.registered_size, 5001);
+    EQUAL(param.registered_address, address);
+    /* NetPIPE asks for nothing but the handle. */
+    OK(lmr_create(node->ia, DAT_MEM_TYPE_VIRTUAL, where, 1, node->pz, DAT_MEM_PRIV_LOCAL_WRITE_FLAG,
+                  &lmr, NULL, NULL, NULL, NULL));
+    EQUAL(lmr_param(lmr).registered_size, 1);
+}
+
+CASE(lmr_create_refuses_bad_ranges)
+{
+    Node *node = node_open();
+    size_t page = getpagesize();
+    char *pages = pages_new(4 * page);
+    DAT_LMR_HANDLE lmr;
+    Region region;
+    CHECK(!munmap(pages + page, page) && !mprotect(pages + 3 * page, page, PROT_READ));
+#define REFUSED(bytes, size, privileges) \
+    FAILS(try_register(node, node->pz, bytes, size, privileges, &region), DAT_INVALID_PARAMETER)
+    REFUSED(pages + page, page, DAT_MEM_PRIV_LOCAL_READ_FLAG);
+    REFUSED(pages, 3 * page, DAT_MEM_PRIV_ALL_FLAG);
+    REFUSED(pages, page + 1, DAT_MEM_PRIV_ALL_FLAG);
+    REFUSED(pages + 3 * page, page, DAT_MEM_PRIV_LOCAL_WRITE_FLAG);
+    REFUSED(pages + 2 * page, page + 1, DAT_MEM_PRIV_ALL_FLAG);
+    REFUSED(pages + 4 * page, 1, DAT_MEM_PRIV_READ_FLAG);
+    REFUSED(NULL, page, DAT_MEM_PRIV_ALL_FLAG);
+    REFUSED(pages, 0, DAT_MEM_PRIV_ALL_FLAG);
+    REFUSED(pages, SIZE_MAX, DAT_MEM_PRIV_ALL_FLAG);
+    REFUSED(pages, 1 - (uintptr_t)pages, DAT_MEM_PRIV_ALL_FLAG);
+    REFUSED(pages, page, 0x4000);
+    FAILS(lmr_create(node->ia, 77, (DAT_REGION_DESCRIPTION){.for_va = pages}, page, node->pz,
+                     DAT_MEM_PRIV_ALL_FLAG, &lmr, NULL, NULL, NULL, NULL), DAT_INVALID_PARAMETER);
+    OK(dat_pz_free(node->pz));
+}
+
+/* Uses `region`, on the adapter of `b`, for every operation in both directions. */
+static void expect_usable(Pair pair, Region region)
+{
+    End b = *pair.b, a = *pair.a;
+    a.far = b.near = region;
+    b.bytes = region.bytes;
+    for (Operation operation = SEND; operation <= READ; operation++) {
+        transfer(&a, &b, operation, 0, region.size);
+        transfer(&b, &a, operation, 0, region.size);
+    }
+}
+
+static Region region_of_type(Node *node, DAT_MEM_TYPE type, DAT_REGION_DESCRIPTION where, Region like)
+{
+    OK(lmr_create(node->ia, type, where, like.size, node->pz, DAT_MEM_PRIV_ALL_FLAG, &like.lmr,
+                  &like.local_key, &like.remote_key, NULL, NULL));
+    EQUAL(lmr_param(like.lmr).mem_type, type);
+    EQUAL(lmr_param(like.lmr).registered_address, like.bytes);
+    return like;
+}
+
+CASE(lmr_made_from_another_outlives_it)
+{
+    Pair pair = pair_new();
+    Region base = region_new(pair.b->node, 5000, DAT_MEM_PRIV_LOCAL_READ_FLAG);
+    Region copy = region_of_type(pair.b->node, DAT_MEM_TYPE_LMR,
+                                 (DAT_REGION_DESCRIPTION){.for_lmr_handle = base.lmr}, base);
+    OK(dat_lmr_free(base.lmr));
+    expect_usable(pair, copy);
+}
+
+CASE(lmr_of_shared_virtual_memory)
+{
+    static char name[DAT_LMR_COOKIE_SIZE] = "a shared region";
+    Pair pair = pair_new();
+    Region shared = {.bytes = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0),
+                     .size = PAGE};
+    DAT_REGION_DESCRIPTION where = {.for_shared_memory = {shared.bytes, &name}};
+    expect_usable(pair, region_of_type(pair.b->node, DAT_MEM_TYPE_SHARED_VIRTUAL, where, shared));
+}
+
+CASE(lmr_of_heap_stack_and_static_memory)
+{
+    static uint8_t in_data[50001];
+    uint8_t on_stack[50001] = {0}, *on_heap = calloc(1, 50001);
+    uint8_t *places[] = {in_data, on_stack, on_heap};
+    Pair pair = pair_new();
+    for (int i = 0; i < 2 * COUNT_OF(places); i++) {
+        trying("place %d", i);
+        Region region = region_over(pair.b->node, places[i / 2] + 1, i % 2 ? 50000 : 3, DAT_MEM_PRIV_ALL_FLAG);
+        expect_usable(pair, region);
+        OK(dat_lmr_free(region.lmr));
+        EQUAL(places[i / 2][0], 0);
+    }
+    free(on_heap);
+}
+
+CASE(lmr_of_read_only_memory_is_a_source)
+{
+    enum { SIZE = 200 * KIB };
+    Pair pair = pair_new(.size = 2 * SIZE);
+    uint8_t *bytes = pages_new(SIZE);
+    pattern_fill(bytes, SIZE, 1);
+    CHECK(!mprotect(bytes, SIZE, PROT_READ));
+    pair.a->far = region_over(pair.b->node, bytes, SIZE, DAT_MEM_PRIV_READ_FLAG);
+    DAT_LMR_TRIPLET source = local_part(&pair.a->far, 0, SIZE);
+    OK(post(pair.a, READ, 0, SIZE, 1));
+    OK(post(pair.a, RECEIVE, SIZE, SIZE, 2));
+    OK(post_segments(pair.b, SEND, 1, &source, NULL, 3, 0));
+    expect_done(pair.a->requests, 1, SIZE);
+    expect_done(pair.a->receives, 2, SIZE);
+    HOLDS(pair.a->bytes, SIZE, 1);
+    HOLDS(pair.a->bytes + SIZE, SIZE, 1);
+}
+
+/* Both dtests send from such regions. */
+CASE(lmr_needs_no_local_read_privilege)
+{
+    Pair pair = pair_new();
+    End a = *pair.a;
+    a.near = region_over(a.node, a.bytes, DEFAULT_SIZE, DAT_MEM_PRIV_LOCAL_WRITE_FLAG);
+    transfer(&a, pair.b, SEND, 0, 5000);
+    transfer(&a, pair.b, WRITE, 0, 5000);
+}
+
+CASE(lmr_is_freed_with_receives_posted)
+{
+    Pair pair = pair_new();
+    OK(post(pair.b, RECEIVE, 0, 100, 0));
+    OK(dat_lmr_free(pair.b->near.lmr));
+    ends_part(pair.a, pair.b);
+    expect_status(pair.b->receives, 0, DAT_DTO_ERR_FLUSHED);
+}
+
+CASE(lmr_freed_under_a_receive_takes_no_data)
+{
+    Pair pair = pair_new();
+    OK(post(pair.b, RECEIVE, 0, 100, 0));
+    OK(dat_lmr_free(pair.b->near.lmr));
+    pattern_fill(pair.a->bytes, 100, 1);
+    OK(post(pair.a, SEND, 0, 100, 0));
+    EQUAL(expect_all_complete(pair.b->receives, 1), 0);
+    expect_connection(pair.b, BROKEN);
+    ALL_BYTES(pair.b->bytes, 100, 0);
+}
+
+CASE(lmr_sync_checks_its_segments)
+{
+    End *end = end_new(node_open());
+    DAT_IA_HANDLE ia = end->node->ia;
+    DAT_LMR_TRIPLET segments[] = {local_part(&end->near, 0, 100), local_part(&end->near, 200, 100)};
+    OK(dat_lmr_sync_rdma_read(ia, segments, 2));
+    OK(dat_lmr_sync_rdma_write(ia, segments, 2));
+    segments[1].segment_length = DEFAULT_SIZE;
+    FAILS(dat_lmr_sync_rdma_read(ia, segments, 2), DAT_INVALID_PARAMETER);
+    FAILS(dat_lmr_sync_rdma_write(ia, segments, 2), DAT_INVALID_PARAMETER);
+}
+
+static Region region_in_another_zone(Node *node)
+{
+    DAT_PZ_HANDLE pz;
+    Region region;
+    OK(dat_pz_create(node->ia, &pz));
+    OK(try_register(node, pz, pages_new(MIB), MIB, DAT_MEM_PRIV_ALL_FLAG, &region));
+    return region;
+}
+
+CASE(keys_of_local_segments_are_checked_at_post)
+{
+    Pair pair = pair_new();
+    End *a = pair.a;
+    Region elsewhere = region_in_another_zone(a->node);
+    Region constant = region_new(a->node, PAGE, DAT_MEM_PRIV_LOCAL_READ_FLAG);
+    Region freed = region_new(a->node, PAGE, DAT_MEM_PRIV_ALL_FLAG);
+    DAT_RMR_TRIPLET remote = remote_part(&a->far, 0, 8);
+    OK(dat_lmr_free(freed.lmr));
+    struct {
+        DAT_LMR_TRIPLET segment;
+        DAT_RETURN error;
+    } bad[] = {
+        {local_part(&constant, 0, 8), DAT_PRIVILEGES_VIOLATION},
+        {local_part(&elsewhere, 0, 8), DAT_PROTECTION_VIOLATION},
+        {local_part(&freed, 0, 8), DAT_PROTECTION_VIOLATION},
+        {local_part(&a->near, -1, 8), DAT_INVALID_PARAMETER},
+        {local_part(&a->near, DEFAULT_SIZE - 7, 8), DAT_INVALID_PARAMETER},
+        {local_part(&a->near, -(uintptr_t)a->bytes - 4, 8), DAT_INVALID_PARAMETER},
+        {local_part(&a->near, 8, SIZE_MAX), DAT_INVALID_PARAMETER},
+    };
+    for (Operation operation = SEND; operation <= RECEIVE; operation++) {
+        for (int i = operation < READ; i < COUNT_OF(bad); i++) {
+            DAT_LMR_TRIPLET segments[] = {local_part(&a->near, 0, 8), bad[i].segment};
+            trying("bad segment %d in a %s", i, operation_names[operation]);
+            FAILS(post_segments(a, operation, 1, segments + 1, &remote, 1, 0), bad[i].error);
+            FAILS(post_segments(a, operation, 2, segments, &remote, 1, 0), bad[i].error);
+        }
+    }
+    expect_quiet(a->requests);
+    expect_working(a, pair.b);
+}
+
+static void expect_protection(Operation operation, size_t size)
+{
+    Pair pair = pair_apart(.size = MIB);
+    Node *node = pair.b->node;
+    uint8_t *bytes = pair.b->bytes;
+    int needed = operation == READ ? DAT_MEM_PRIV_REMOTE_READ_FLAG : DAT_MEM_PRIV_REMOTE_WRITE_FLAG;
+    Region inner = region_over(node, bytes + PAGE + 1, size, DAT_MEM_PRIV_ALL_FLAG);
+    Region unprivileged = region_over(node, bytes, MIB, DAT_MEM_PRIV_ALL_FLAG & ~needed);
+    Region elsewhere = region_in_another_zone(node), forged = inner;
+    Region freed = region_over(node, bytes, MIB, DAT_MEM_PRIV_ALL_FLAG);
+    OK(dat_lmr_free(freed.lmr));
+    forged.remote_key ^= 0x5a5a5a5a;
+    DAT_RMR_TRIPLET bad[] = {
+        remote_part(&forged, 0, size),       remote_part(&freed, 0, size),
+        remote_part(&elsewhere, 0, size),    remote_part(&unprivileged, 0, size),
+        remote_part(&inner, -1, size),       remote_part(&inner, -(uintptr_t)inner.bytes - 1, size),
+        remote_part(&inner, 1, size),
+    };
+    for (int i = 0; i < COUNT_OF(bad); i++) {
+        trying("bad target %d for %zu bytes", i, size);
+        ends_connect(pair.a, pair.b);
+        expect_refused(pair.a, pair.b, operation, bad[i]);
+        /* iWARP checks each segment as it comes, so an overrun may fill the region up to its end. */
+        if (on(TCP) && i == COUNT_OF(bad) - 1 && size > KIB)
+            memset(inner.bytes, 0, size);
+        ALL_BYTES(bytes, size + 2 * PAGE, 0);
+        ALL_BYTES(elsewhere.bytes, size, 0);
+    }
+}
+
+CASE(keys_refuse_bad_writes)
+{
+    expect_protection(WRITE, 8);
+    expect_protection(WRITE, 200 * KIB);
+}
+
+CASE(keys_refuse_bad_reads)
+{
+    expect_protection(READ, 8);
+    expect_protection(READ, 200 * KIB);
+}
+
+CASE(keys_die_with_their_region_even_after_use)
+{
+    for (Operation operation = WRITE; operation <= READ; operation++) {
+        Pair pair = pair_new();
+        transfer(pair.a, pair.b, operation, 0, 30000);
+        OK(dat_lmr_free(pair.b->near.lmr));
+        memset(pair.b->bytes, 0, 30000);
+        region_over(pair.b->node, pair.b->bytes, DEFAULT_SIZE, DAT_MEM_PRIV_ALL_FLAG);
+        expect_refused(pair.a, pair.b, operation, remote_part(&pair.a->far, 0, 30000));
+        ALL_BYTES(pair.b->bytes, 30000, 0);
+    }
+}
+
+CASE(keys_follow_no_sequence)
+{
+    enum { COUNT = 64 };
+    Node *nodes[] = {node_open(), node_open()};
+    uint8_t *bytes = pages_new(PAGE);
+    uint32_t keys[2][COUNT];
+    int repeated_steps = 0, shared = 0;
+    for (int i = 0; i < COUNT; i++) {
+        for (int n = 0; n < 2; n++)
+            keys[n][i] = region_over(nodes[n], bytes, PAGE, DAT_MEM_PRIV_ALL_FLAG).remote_key;
+        shared += keys[0][i] == keys[1][i];
+        repeated_steps += i >= 2 && keys[0][i] - keys[0][i - 1] == keys[0][i - 1] - keys[0][i - 2];
+    }
+    AT_MOST(repeated_steps, 3);
+    AT_MOST(shared, 3);
+}
