@@ -9,6 +9,8 @@ mod channel;
 mod connection;
 mod direct;
 mod handshake;
+#[cfg(any(all(test, not(loom)), fuzzing))]
+pub mod hostile;
 #[cfg(all(test, loom))]
 mod models;
 mod outbox;
