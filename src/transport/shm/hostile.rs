@@ -23,7 +23,7 @@ use crate::transport::keys::Access;
 use crate::transport::soft::Engine;
 use crate::transport::soft::link::{DialFailure, End, Flow, Link, Medium, ReadDepths};
 use crate::transport::work::{Completion, Operation, Segment, Work, WorkFlags};
-use crate::transport::{Dial, EndpointConfig, Ending, Incident, RegionKeys, Reporter, Transport};
+use crate::transport::{Dial, Ending, EndpointConfig, Incident, RegionKeys, Reporter, Transport};
 
 const ENDPOINT: EndpointId = EndpointId(0);
 const ZONE: ZoneId = ZoneId(0);
@@ -45,7 +45,11 @@ impl Medium for Paired {
 
     fn dial(&self, _: &Dial<'_>, _: ReadDepths) -> std::result::Result<Box<dyn Link>, DialFailure> {
         let socket = Private::new(self.0.take().expect("one dial"));
-        Ok(Box::new(Connection::new(socket, Role::Caller, Peer { process: None })))
+        Ok(Box::new(Connection::new(
+            socket,
+            Role::Caller,
+            Peer { process: None },
+        )))
     }
 }
 
@@ -76,7 +80,10 @@ impl Reporter for Ledger {
 
     fn ended(&mut self, _: EndpointId, _: Ending, _: &str, _: &[u8]) {
         assert!(std::mem::take(&mut self.is_open), "it ended twice");
-        assert!(self.pending.iter().all(VecDeque::is_empty), "it ended before it flushed");
+        assert!(
+            self.pending.iter().all(VecDeque::is_empty),
+            "it ended before it flushed"
+        );
     }
 
     fn incident(&mut self, _: Incident) {}
@@ -115,13 +122,20 @@ struct Stage {
 
 impl Stage {
     fn new(arena: u64) -> Self {
-        let (ours, socket) = Socket::pair(Domain::UNIX, Type::SEQPACKET.nonblocking(), None).unwrap();
+        let (ours, socket) =
+            Socket::pair(Domain::UNIX, Type::SEQPACKET.nonblocking(), None).unwrap();
         let address = SocketAddr::from(([127, 0, 0, 1], 0));
-        let mut engine = Engine::new("shm", address, vec![Box::new(Paired(Some(ours).into()))]).unwrap();
+        let mut engine =
+            Engine::new("shm", address, vec![Box::new(Paired(Some(ours).into()))]).unwrap();
         let access = [Access::all(), Access::REMOTE_READ, Access::LOCAL_WRITE];
         let regions = std::array::from_fn(|index| {
             let start = arena + ((2 * index + 1) * PART) as u64;
-            (start, engine.register(ZONE, start, PART as u64, access[index]).unwrap())
+            (
+                start,
+                engine
+                    .register(ZONE, start, PART as u64, access[index])
+                    .unwrap(),
+            )
         });
         let config = EndpointConfig {
             zone: ZONE,
@@ -140,11 +154,25 @@ impl Stage {
         let file = Region::create_file().unwrap();
         handshake::send(&socket, Kind::Accept, &[], Some(file.as_fd())).unwrap();
         let mut ledger = Ledger::default();
-        let dial = Dial { address, qualifier: 1, timeout: None, private_data: &[] };
+        let dial = Dial {
+            address,
+            qualifier: 1,
+            timeout: None,
+            private_data: &[],
+        };
         engine.connect(ENDPOINT, &dial, &mut ledger).unwrap();
         assert!(ledger.is_open);
         let peer = Region::map(&file, Role::Listener).unwrap();
-        Self { engine, ledger, regions, peer, socket, requests: Producer::default(), responses: Producer::default(), cookie: 0 }
+        Self {
+            engine,
+            ledger,
+            regions,
+            peer,
+            socket,
+            requests: Producer::default(),
+            responses: Producer::default(),
+            cookie: 0,
+        }
     }
 
     fn header(&self, script: &mut Script<'_>) -> Header {
@@ -157,24 +185,55 @@ impl Stage {
             acknowledged: script.number() % 3,
             length,
             address: start.wrapping_add_signed(script.number().cast_signed().into()),
-            key: if choice < 250 { keys.remote } else { script.number() },
-            remaining: if choice & 0x40 == 0 { length } else { script.number() },
+            key: if choice < 250 {
+                keys.remote
+            } else {
+                script.number()
+            },
+            remaining: if choice & 0x40 == 0 {
+                length
+            } else {
+                script.number()
+            },
         }
     }
 
     fn post(&mut self, script: &mut Script<'_>) {
         use Operation::{CompareSwap, Read, Receive, Send, Write, WriteImmediate};
-        let operation = [Receive, Receive, Send, Write, WriteImmediate, Read, CompareSwap][usize::from(script.byte() % 7)];
+        let operation = [
+            Receive,
+            Receive,
+            Send,
+            Write,
+            WriteImmediate,
+            Read,
+            CompareSwap,
+        ][usize::from(script.byte() % 7)];
         let (address, keys) = self.regions[2];
-        let segments = [0, 2048].map(|offset| Segment { address: address + offset, length: script.number(), key: keys.local });
+        let segments = [0, 2048].map(|offset| Segment {
+            address: address + offset,
+            length: script.number(),
+            key: keys.local,
+        });
         self.cookie += 1;
         let (cookie, queue) = (self.cookie, usize::from(operation != Receive));
         self.ledger.pending[queue].push_back(cookie);
         let flags = WorkFlags::from_bits_truncate(script.byte()) - WorkFlags::SUPPRESS;
-        let work = Work { cookie, operation, flags, ..Work::default() };
+        let work = Work {
+            cookie,
+            operation,
+            flags,
+            ..Work::default()
+        };
         let is_posted = match operation {
-            Receive => self.engine.post_receive(ENDPOINT, cookie, false, &segments, &mut self.ledger).is_ok(),
-            _ => self.engine.post(ENDPOINT, &work, &segments, &mut self.ledger).is_ok(),
+            Receive => self
+                .engine
+                .post_receive(ENDPOINT, cookie, false, &segments, &mut self.ledger)
+                .is_ok(),
+            _ => self
+                .engine
+                .post(ENDPOINT, &work, &segments, &mut self.ledger)
+                .is_ok(),
         };
         if !is_posted {
             self.ledger.pending[queue].pop_back();
@@ -182,11 +241,18 @@ impl Stage {
     }
 
     fn scribble(&self, script: &mut Script<'_>) {
-        let side = if script.byte() % 2 == 0 { self.peer.ours() } else { self.peer.theirs() };
+        let side = if script.byte().is_multiple_of(2) {
+            self.peer.ours()
+        } else {
+            self.peer.theirs()
+        };
         let index = script.number() as usize % (size_of::<Side>() / 8);
         // SAFETY: the word lies within the side, where any bits are valid and only one thread works.
         let word = unsafe { &*std::ptr::from_ref(side).cast::<AtomicU64>().add(index) };
-        word.store(u64::from(script.number()) << 32 | u64::from(script.number()), Relaxed);
+        word.store(
+            u64::from(script.number()) << 32 | u64::from(script.number()),
+            Relaxed,
+        );
     }
 
     fn step(&mut self, script: &mut Script<'_>) {
@@ -200,7 +266,14 @@ impl Stage {
                 let header = self.header(script);
                 self.responses.publish(&self.peer.ours().responses, &header);
             }
-            150..160 => drop(self.peer.ours().consumed.0.requests.fetch_add(script.number() % 3, Relaxed)),
+            150..160 => drop(
+                self.peer
+                    .ours()
+                    .consumed
+                    .0
+                    .requests
+                    .fetch_add(script.number() % 3, Relaxed),
+            ),
             160..170 => self.scribble(script),
             170..225 => drop(self.engine.poll(None, &mut self.ledger)),
             225..235 => {
@@ -210,7 +283,10 @@ impl Stage {
             235..240 => self.engine.attend(),
             240..248 => drop(self.engine.rest(&mut self.ledger)),
             248..252 => drop(self.engine.outflow(ENDPOINT, &mut self.ledger)),
-            252..254 => self.engine.deregister(self.regions[usize::from(script.byte() % 3)].1).unwrap(),
+            252..254 => self
+                .engine
+                .deregister(self.regions[usize::from(script.byte() % 3)].1)
+                .unwrap(),
             _ => self.engine.finish(ENDPOINT, &mut self.ledger),
         }
     }
@@ -225,7 +301,12 @@ pub fn play(bytes: &[u8]) -> usize {
     while stage.ledger.is_open && script.0.len() != 0 {
         stage.step(&mut script);
     }
-    let Stage { mut engine, mut ledger, socket, .. } = stage;
+    let Stage {
+        mut engine,
+        mut ledger,
+        socket,
+        ..
+    } = stage;
     drop(socket);
     // The engine takes one ring off the socket each time, and finds the hang-up after the last.
     for _ in 0..=bytes.len() + 1 {
@@ -236,7 +317,10 @@ pub fn play(bytes: &[u8]) -> usize {
     assert!(!ledger.is_open, "the peer's death went unnoticed");
     for (index, part) in arena.chunks(PART).enumerate() {
         let is_writable = matches!(index, 1 | 5);
-        assert!(is_writable || part == [UNTOUCHED; PART], "part {index} was written");
+        assert!(
+            is_writable || part == [UNTOUCHED; PART],
+            "part {index} was written"
+        );
     }
     ledger.successes
 }
@@ -248,13 +332,21 @@ mod tests {
 
     #[test]
     fn no_peer_can_make_the_engine_misbehave() {
-        let config = ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..Default::default() };
+        let config = ProptestConfig {
+            cases: 2000,
+            rng_seed: RngSeed::Fixed(1),
+            ..Default::default()
+        };
         let successes = std::cell::Cell::new(0);
-        let outcome = TestRunner::new(config).run(&prop::collection::vec(any::<u8>(), 0..400), |script| {
-            successes.set(successes.get() + super::play(&script));
-            Ok(())
-        });
+        let outcome =
+            TestRunner::new(config).run(&prop::collection::vec(any::<u8>(), 0..400), |script| {
+                successes.set(successes.get() + super::play(&script));
+                Ok(())
+            });
         outcome.unwrap();
-        assert!(successes.get() > 100, "the scripts hardly got past the first check");
+        assert!(
+            successes.get() > 100,
+            "the scripts hardly got past the first check"
+        );
     }
 }
