@@ -38,6 +38,13 @@ begin() {
     make_work_directory
 }
 
+# Intel MPI will not start its DAPL fabric with a memlock limit under 32 MiB, though only verbs locks
+# anything. Raises the limit where that is permitted, and fails if it stays too low.
+raise_memlock_for_mpi() {
+    ulimit -l unlimited 2>/dev/null || ulimit -Sl hard
+    [ "$(ulimit -l)" = unlimited ] || [ "$(ulimit -l)" -ge 32768 ]
+}
+
 make_work_directory() {
     WORK=$(mktemp -d)
     trap 'rm -rf "$WORK"' EXIT
