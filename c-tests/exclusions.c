@@ -2,5 +2,15 @@
 #include "suite.h"
 
 const Exclusion exclusions[] = {
+    {"keys_follow_no_sequence", VERBS, "the device chooses its keys"},
+    {"peer_killed_is_noticed_though_its_child_lives", VERBS,
+     "the kernel keeps a connection until the last process that inherited it has gone"},
+    {"peer_scribbling_on_shared_memory_harms_only_its_connection", TCP | VERBS, "no memory is shared"},
+    {"cross_process_copy_forbidden_from_the_start", TCP | VERBS, "only shm copies between processes"},
+    {"cross_process_copy_forbidden_on_one_side_later", TCP | VERBS, "only shm copies between processes"},
+    {"cross_process_copy_switched_off", TCP | VERBS, "only shm copies between processes"},
+    {"checksums_asked_for_by_one_side", SHM | AUTO | VERBS, "only tcp has optional checksums"},
+    {"user_of_another_id_is_turned_away", TCP | AUTO | VERBS, "a network connection has no user"},
+    {"loopback_down_works_or_is_named", VERBS, "a device does not use loopback"},
     {0},
 };

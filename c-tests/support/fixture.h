@@ -29,6 +29,8 @@ Node *node_open(void);
 void node_close(Node *node);
 /* Starts the node's own service point, if it has none yet. */
 void node_listen(Node *node);
+/* The same, on a qualifier that the caller has reserved. Another is taken if rdma_cm is using it. */
+void node_listen_at(Node *node, DAT_CONN_QUAL qualifier);
 void nodes_close(void);
 void nodes_disown(void);
 /* The value of a named provider attribute, or "". */

@@ -34,7 +34,7 @@ void node_close(Node *node)
 
     if (node->ia && !node->inherited)
         OK(dat_ia_close(node->ia, DAT_CLOSE_ABRUPT_FLAG));
-    if (node->qualifier && !node->inherited)
+    if (node->reservation && !node->inherited)
         close(node->reservation);
     for (End *end; (end = node->ends); free(end)) {
         node->ends = end->next;
@@ -74,23 +74,22 @@ DAT_CONN_QUAL reserve_qualifier(int *reservation)
     return ntohs(address.sin_port);
 }
 
-void node_listen(Node *node)
+void node_listen_at(Node *node, DAT_CONN_QUAL qualifier)
 {
-    if (node->psp)
-        return;
     if (!node->requests)
         node->requests = evd_new(node, 64, DAT_EVD_CR_FLAG);
-    for (int tries = 1;; tries++) {
-        node->qualifier = reserve_qualifier(&node->reservation);
-        DAT_RETURN result = dat_psp_create(node->ia, node->qualifier, node->requests,
-                                           DAT_PSP_CONSUMER_FLAG, &node->psp);
-        /* rdma_cm gives its clients ports from the same range, without regard to TCP's. */
-        if (DAT_GET_TYPE(result) != DAT_CONN_QUAL_IN_USE || !on(VERBS) || tries == 10) {
-            OK(result);
-            return;
-        }
-        close(node->reservation);
-    }
+    DAT_RETURN result = dat_psp_create(node->ia, qualifier, node->requests, DAT_PSP_CONSUMER_FLAG, &node->psp);
+    /* rdma_cm gives its clients ports from the same range, without regard to TCP's. */
+    if (on(VERBS) && DAT_GET_TYPE(result) == DAT_CONN_QUAL_IN_USE)
+        result = dat_psp_create_any(node->ia, &qualifier, node->requests, DAT_PSP_CONSUMER_FLAG, &node->psp);
+    OK(result);
+    node->qualifier = qualifier;
+}
+
+void node_listen(Node *node)
+{
+    if (!node->psp)
+        node_listen_at(node, reserve_qualifier(&node->reservation));
 }
 
 const char *node_attribute(Node *node, const char *name)

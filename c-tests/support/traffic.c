@@ -141,9 +141,9 @@ void traffic_drain(Traffic *traffic)
     expect_empty(traffic->end->requests);
 }
 
-void traffic_with_peer(Peer *peer, End *end, int count)
+uint64_t traffic_with_seed(Peer *peer, End *end, int count, uint64_t seed)
 {
-    Traffic traffic = traffic_start(end, settings.seed, peer->in_child);
+    Traffic traffic = traffic_start(end, seed, peer->in_child);
     peer_meet(peer);
     while (count--)
         CHECK(traffic_round(&traffic));
@@ -151,4 +151,106 @@ void traffic_with_peer(Peer *peer, End *end, int count)
     OK(dat_ep_disconnect(end->ep, DAT_CLOSE_GRACEFUL_FLAG));
     expect_connection(end, DISCONNECTED);
     traffic_drain(&traffic);
+    return traffic.bytes_checked;
+}
+
+typedef struct {
+    pid_t victim;
+    int64_t delay;
+    bool stop_first;
+    _Atomic int64_t died;
+} Killer;
+
+static void *kill_later(void *argument)
+{
+    Killer *killer = argument;
+    siginfo_t death;
+    nap(killer->delay);
+    if (killer->stop_first) {
+        kill(killer->victim, SIGSTOP);
+        nap(2 * MILLISECOND);
+    }
+    kill(killer->victim, SIGKILL);
+    CHECK(!waitid(P_PID, killer->victim, &death, WEXITED | WNOWAIT));
+    killer->died = now();
+    return NULL;
+}
+
+/* Accepts the request that carries `seed`. False if the caller died before it arrived. */
+static bool accept_caller(End *end, uint64_t seed, const Killer *killer)
+{
+    for (int64_t deadline = now() + settings.patience; now() < deadline;) {
+        bool dead = killer && killer->died;
+        DAT_EVENT event;
+        DAT_COUNT more;
+        DAT_CR_PARAM request;
+        if (dat_evd_wait(end->node->requests, MILLISECOND, 1, &event, &more) != DAT_SUCCESS) {
+            if (dead)
+                return false;
+            continue;
+        }
+        DAT_CR_HANDLE cr = event.event_data.cr_arrival_event_data.cr_handle;
+        OK(dat_cr_query(cr, DAT_CR_FIELD_ALL, &request));
+        if (!memcmp(request.private_data, &seed, sizeof seed)) {
+            OK(dat_cr_accept(cr, end->ep, 0, NULL));
+            return true;
+        }
+        OK(cr_reject(cr));
+    }
+    FAIL("no connection request came");
+}
+
+uint64_t survive_a_kill(Node *node, uint64_t seed)
+{
+    uint64_t random = seed;
+    size_t size = traffic_size(random_below(&random, 2) ? 2 * KIB : 256 * KIB);
+    bool victim_listens = random_below(&random, 2);
+    Killer killer = {.stop_first = !random_below(&random, 4)};
+    killer.delay = random_below(&random, (settings.slow ? 4000 : 100) << random_below(&random, 8));
+    Peer peer;
+    Node listener;
+    int reservation;
+    DAT_CONN_QUAL qualifier = reserve_qualifier(&reservation);
+
+    if (peer_fork(&peer))
+        node = node_open();
+    bool listening = peer.in_child == victim_listens;
+    End *end = end_new(node, .size = size);
+    Traffic traffic = traffic_start(end, seed, peer.in_child);
+    trying("a kill with seed %llu", (unsigned long long)seed);
+    /* The survivor holds the victim's qualifier, so that no stranger has it once the victim dies. */
+    if (listening && peer.in_child)
+        node_listen_at(node, qualifier);
+    else if (listening)
+        node_listen(node);
+    peer_put(&peer, node, sizeof *node);
+    peer_put(&peer, &end->near, sizeof end->near);
+    peer_get(&peer, &listener, sizeof listener);
+    peer_get(&peer, &end->far, sizeof end->far);
+
+    killer.victim = peer.pid;
+    pthread_t thread = peer.in_child ? 0 : thread_start(kill_later, &killer);
+    bool begun = !listening || accept_caller(end, seed, peer.in_child ? NULL : &killer);
+    if (!listening)
+        OK(dat_ep_connect(end->ep, ADDRESS(listener.address), listener.qualifier, DAT_TIMEOUT_INFINITE,
+                          sizeof seed, &seed, DAT_QOS_BEST_EFFORT, DAT_CONNECT_DEFAULT_FLAG));
+    if (begun && next_event(end->connection).event_number == DAT_CONNECTION_EVENT_ESTABLISHED) {
+        while (traffic_round(&traffic)) {}
+        expect_peer_death(end);
+    }
+    if (peer.in_child)
+        FAIL("the victim's connection ended before the victim did");
+    int64_t noticed = now();
+    thread_join(thread);
+    /* The promise is a second. Only a full run may count on a machine quiet enough to show it. */
+    AT_MOST(noticed - killer.died, settings.slow ? settings.patience : settings.full ? SECOND : 5 * SECOND);
+    if (begun) {
+        IN_STATE(end, DISCONNECTED);
+        traffic_drain(&traffic);
+        expect_empty(end->connection);
+    }
+    peer_kill(&peer);
+    close(reservation);
+    end_free(end);
+    return traffic.bytes_checked;
 }

@@ -26,7 +26,13 @@ Traffic traffic_start(End *end, uint64_t seed, int side);
 bool traffic_round(Traffic *traffic);
 /* After the connection has ended: everything posted completes, once and in order. */
 void traffic_drain(Traffic *traffic);
-/* Both processes call it: so many rounds, then a clean disconnect. */
-void traffic_with_peer(Peer *peer, End *end, int count);
+/* Both processes call it: so many rounds, then a clean disconnect. Returns the bytes checked. */
+uint64_t traffic_with_seed(Peer *peer, End *end, int count, uint64_t seed);
+#define traffic_with_peer(peer, end, count) traffic_with_seed(peer, end, count, settings.seed)
+/*
+ * Forks a peer, and kills it at a seeded moment of the handshake or of the traffic that follows.
+ * Checks that the survivor hears of it and that everything completes. Returns the bytes checked.
+ */
+uint64_t survive_a_kill(Node *node, uint64_t seed);
 
 #endif
