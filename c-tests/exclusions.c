@@ -6,6 +6,8 @@ const Exclusion exclusions[] = {
     {"peer_killed_is_noticed_though_its_child_lives", VERBS,
      "the kernel keeps a connection until the last process that inherited it has gone"},
     {"peer_scribbling_on_shared_memory_harms_only_its_connection", TCP | VERBS, "no memory is shared"},
+    {"peer_scribbling_on_shared_memory_harms_only_its_connection", VALGRIND,
+     "valgrind's mremap cannot duplicate a mapping"},
     {"cross_process_copy_forbidden_from_the_start", TCP | VERBS, "only shm copies between processes"},
     {"cross_process_copy_forbidden_on_one_side_later", TCP | VERBS, "only shm copies between processes"},
     {"cross_process_copy_switched_off", TCP | VERBS, "only shm copies between processes"},

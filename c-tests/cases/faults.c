@@ -127,27 +127,43 @@ CASE(peer_stopped_at_random_moments_loses_nothing)
     peer_finish(&peer);
 }
 
-/* Writes seeded garbage over the memory that this process shares through the library. */
-static void scribble(uint64_t *random, bool everywhere)
+typedef struct {
+    uint32_t *words;
+    size_t size;
+} Shared;
+
+/*
+ * Finds the memory that this process shares through the library, and maps each piece a second
+ * time, since the library unmaps its own view as soon as the connection breaks.
+ */
+static int find_shared(Shared *pieces, int capacity)
 {
     FILE *maps = fopen("/proc/self/maps", "re");
-    int found = 0;
+    int count = 0;
     for (char line[4400], access[5]; fgets(line, sizeof line, maps);) {
         uintptr_t start, end;
         if (!strstr(line, "/memfd:") || sscanf(line, "%lx-%lx %4s", &start, &end, access) != 3 ||
             strcmp(access, "rw-s"))
             continue;
-        found++;
-        if (everywhere)
-            pattern_fill((void *)start, end - start, random_next(random));
-        /* Small numbers pass for lengths and counters, and control words lie near the start. */
-        for (int i = 0; i < 200; i++) {
-            size_t words = (end - start) / 4 >> random_below(random, 8);
-            ((uint32_t *)start)[random_below(random, words)] = random_next(random) >> random_below(random, 64);
-        }
+        AT_MOST(count, capacity - 1);
+        pieces[count++] = (Shared){(void *)start, end - start};
     }
     fclose(maps);
-    AT_LEAST(found, 1);
+    AT_LEAST(count, 1);
+    for (int i = 0; i < count; i++)
+        CHECK((pieces[i].words = mremap(pieces[i].words, 0, pieces[i].size, MREMAP_MAYMOVE)) != MAP_FAILED);
+    return count;
+}
+
+static void scribble(Shared piece, uint64_t *random, bool everywhere)
+{
+    if (everywhere)
+        pattern_fill(piece.words, piece.size, random_next(random));
+    /* Small numbers pass for lengths and counters, and control words lie near the start. */
+    for (int i = 1 << random_below(random, 9); i > 0; i--) {
+        size_t reach = piece.size / 4 >> random_below(random, 8);
+        piece.words[random_below(random, reach)] = random_next(random) >> random_below(random, 64);
+    }
 }
 
 CASE(peer_scribbling_on_shared_memory_harms_only_its_connection)
@@ -168,14 +184,19 @@ CASE(peer_scribbling_on_shared_memory_harms_only_its_connection)
         for (int i = 0; i < 8; i++)
             OK(post(&end, RECEIVE, 0, OPEN, i));
         if (peer.in_child) {
+            Shared pieces[16];
+            int count = find_shared(pieces, COUNT_OF(pieces));
+            peer_meet(&peer);
             /* Whatever the scribbler's own library then does is its own affair. */
             for (int i = 0; i < 4; i++, nap(300)) {
                 post(&end, i % 3, 0, 1 + random_below(&random, OPEN), i);
-                scribble(&random, round % 3 == 0);
+                for (int j = 0; j < count; j++)
+                    scribble(pieces[j], &random, round % 3 == 0);
             }
             peer_meet(&peer);
             pause();
         }
+        peer_meet(&peer);
         for (int i = 0; i < 16; i++, nap(100))
             OK(post(&end, i % 3, 0, 1 + random_below(&random, OPEN), i));
         peer_meet(&peer);
@@ -199,7 +220,9 @@ static void *post_until_gone(void *argument)
 {
     End *end = argument;
     for (int i = 0;; i++) {
-        DAT_RETURN type = DAT_GET_TYPE(post(end, i % 4, 0, i % 5 ? 8 : 30000, i));
+        /* Two such threads together send no more than the peer has receives for. */
+        Operation operation = i % 4 == SEND && i >= 2 * DEFAULT_DEPTH ? WRITE : i % 4;
+        DAT_RETURN type = DAT_GET_TYPE(post(end, operation, 0, i % 5 ? 8 : 30000, i));
         if (type == DAT_INVALID_HANDLE)
             return NULL;
         if (type == DAT_INSUFFICIENT_RESOURCES)

@@ -135,7 +135,8 @@ CASE(huge_message_arrives_whole)
 /* NetPIPE's shape: deep queues, and one signalled send after a long run of suppressed ones. */
 CASE(queues_50000_deep)
 {
-    int depth = MIN(settings.slow ? rounds(16000, 50000) : 50000, node_open()->limits.max_dto_per_ep);
+    int depth = settings.slow ? rounds(16000, 50000) : 50000;
+    need_capability(node_open()->limits.max_dto_per_ep >= depth, "queues so deep");
     Pair pair = pair_new(.depth = depth, .segments = 1, .size = depth * 8, .evd_length = 1024);
     pattern_fill(pair.a->bytes, depth * 8, 1);
     for (int i = 0; i < depth; i++)

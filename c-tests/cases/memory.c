@@ -210,7 +210,7 @@ CASE(keys_of_local_segments_are_checked_at_post)
         {local_part(&a->near, -1, 8), DAT_INVALID_PARAMETER},
         {local_part(&a->near, DEFAULT_SIZE - 7, 8), DAT_INVALID_PARAMETER},
         {local_part(&a->near, -(uintptr_t)a->bytes - 4, 8), DAT_INVALID_PARAMETER},
-        {local_part(&a->near, 8, SIZE_MAX), DAT_INVALID_PARAMETER},
+        {local_part(&a->near, 8, UINT32_MAX), DAT_INVALID_PARAMETER},
     };
     for (Operation operation = SEND; operation <= RECEIVE; operation++) {
         for (int i = operation < READ; i < COUNT_OF(bad); i++) {
@@ -220,6 +220,10 @@ CASE(keys_of_local_segments_are_checked_at_post)
             FAILS(post_segments(a, operation, 2, segments, &remote, 1, 0), bad[i].error);
         }
     }
+#if DAT_ABI == 1
+    /* Only 1.2 can name a length whose low 32 bits are in range. */
+    FAILS(post(a, SEND, 0, (1ull << 32) + 8, 1), DAT_LENGTH_ERROR);
+#endif
     expect_quiet(a->requests);
     expect_working(a, pair.b);
 }

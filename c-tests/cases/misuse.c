@@ -340,7 +340,7 @@ CASE(misuse_null_pointers)
                                &attributes, NULL));
     BAD(dat_ep_query(end->ep, DAT_EP_FIELD_ALL, NULL));
     BAD(dat_ep_modify(idle->ep, DAT_EP_FIELD_EP_ATTR_MAX_RECV_DTOS, NULL));
-    BAD(dat_ep_connect(idle->ep, NULL, unused, EVER, 0, NULL, 0, 0));
+    FAILS(dat_ep_connect(idle->ep, NULL, unused, EVER, 0, NULL, 0, 0), DAT_INVALID_ADDRESS);
     for (Operation operation = SEND; operation <= RECEIVE; operation++)
         BAD(post_segments(end, operation, 1, NULL, &remote, 0, 0));
     BAD(post_segments(end, WRITE, 1, &segment, NULL, 0, 0));
@@ -362,10 +362,10 @@ CASE(misuse_null_pointers)
     BAD(dat_cno_trigger(GOOD(CNO), NULL));
     BAD(dat_rmr_create_for_ep(node->pz, NULL));
     BAD(dat_csp_create(ia, NULL, HOME, node->requests, ANY));
-    BAD(dat_csp_create(ia, &comm, NULL, node->requests, ANY));
+    FAILS(dat_csp_create(ia, &comm, NULL, node->requests, ANY), DAT_INVALID_ADDRESS);
     BAD(dat_csp_create(ia, &comm, HOME, node->requests, NULL));
     BAD(dat_csp_query(GOOD(CSP), DAT_CSP_FIELD_ALL, NULL));
-    BAD(dat_ep_common_connect(idle->ep, NULL, EVER, 0, NULL));
+    FAILS(dat_ep_common_connect(idle->ep, NULL, EVER, 0, NULL), DAT_INVALID_ADDRESS);
     BAD(dat_ep_post_send_with_invalidate(end->ep, 1, NULL, COOKIE(0), 0, DAT_FALSE, 0));
     BAD(dat_ep_post_rdma_read_to_rmr(end->ep, NULL, COOKIE(0), &remote, 0));
 #endif
@@ -416,8 +416,12 @@ CASE(misuse_unknown_flags)
     BAD(dat_ia_close(node->ia, 77));
     BAD(dat_ep_disconnect(end->ep, 77));
     BAD(dat_evd_create(node->ia, 4, NULL, 1 << 20, ANY));
-    FAILS(dat_ep_connect(idle->ep, HOME, unused, EVER, 0, NULL, 0, DAT_CONNECT_MULTIPATH_FLAG + 1),
+    BAD(dat_ep_connect(idle->ep, HOME, unused, EVER, 0, NULL, 0, 1 << 20));
+    BAD(post_segments(end, WRITE, 1, &segment, &remote, 0, 1 << 20));
+#if DAT_ABI == 2
+    FAILS(dat_ep_connect(idle->ep, HOME, unused, EVER, 0, NULL, 0, DAT_CONNECT_MULTIPATH_REQUIRED_FLAG),
           DAT_MODEL_NOT_SUPPORTED);
+#endif
     expect_unharmed();
 }
 

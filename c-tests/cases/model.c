@@ -78,7 +78,8 @@ static void settle(Side *side)
 
 static size_t pick_size(size_t limit)
 {
-    return pick(MIN(limit, (size_t)2 << pick(17)) + 1);
+    size_t bound = (size_t)2 << pick(17);
+    return pick(MIN(limit, bound) + 1);
 }
 
 static void post_receive(Side *side)
