@@ -258,7 +258,7 @@ CASE(loopback_down_works_or_is_named)
     need_from_machine(!unshare(CLONE_NEWNET) || !unshare(CLONE_NEWUSER | CLONE_NEWNET), "network namespaces");
     DAT_RETURN result = dat_ia_open(IA_NAME, 8, &async, &ia);
     if (result != DAT_SUCCESS && !on(SHM)) {
-        FAILS(result, DAT_INVALID_ADDRESS);
+        FAILS(result, DAT_PROVIDER_NOT_FOUND);
         CHECK(logged("down", "ip link set"));
         return;
     }
