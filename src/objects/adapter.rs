@@ -4,10 +4,9 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
-use parking_lot::{Mutex, MutexGuard};
-
 use super::Objects;
 use super::handle::Issued;
+use crate::os::biased_lock::{BiasedLock, Guard};
 use crate::os::mappings::Mappings;
 use crate::transport::{Limits, Transport};
 
@@ -16,9 +15,9 @@ use crate::transport::{Limits, Transport};
 #[derive(Default)]
 #[repr(align(128))]
 pub struct Adapter {
-    /// Threads that found the lock taken. Pollers step aside for them.
-    queued: AtomicU32,
-    state: Mutex<Option<State>>,
+    state: BiasedLock<Option<State>>,
+    /// Counts callers' polls. Written under the lock, and read by the keeper without it.
+    pub polls: AtomicU32,
 }
 
 pub struct State {
@@ -41,7 +40,7 @@ pub fn next_serial() -> u64 {
 }
 
 /// The lock of an open IA.
-pub struct Locked(MutexGuard<'static, Option<State>>);
+pub struct Locked(Guard<'static, Option<State>>);
 
 /// A way back to an IA after letting go of its lock.
 #[derive(Clone, Copy)]
@@ -53,20 +52,8 @@ pub struct Unlocked {
 impl Adapter {
     #[inline(always)]
     pub fn lock(&'static self) -> Option<Locked> {
-        let guard = self
-            .state
-            .try_lock()
-            .unwrap_or_else(|| self.queue_for_lock());
-        guard.is_some().then_some(Locked(guard))
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn queue_for_lock(&'static self) -> MutexGuard<'static, Option<State>> {
-        self.queued.fetch_add(1, Relaxed);
         let guard = self.state.lock();
-        self.queued.fetch_sub(1, Relaxed);
-        guard
+        guard.is_some().then_some(Locked(guard))
     }
 
     pub fn open(&'static self, state: State) -> Locked {
@@ -105,9 +92,13 @@ impl Unlocked {
             .filter(|locked| locked.serial == self.serial)
     }
 
+    pub fn polls(self) -> u32 {
+        self.adapter.polls.load(Relaxed)
+    }
+
     #[inline(always)]
     pub fn is_wanted(self) -> bool {
-        self.adapter.queued.load(Relaxed) != 0
+        self.adapter.state.is_wanted()
     }
 }
 

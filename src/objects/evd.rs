@@ -14,6 +14,7 @@ use crate::error::{Detail, Error, Kind, Result};
 use crate::os::wakeup::monotonic_nanoseconds;
 use crate::transport::Refusal;
 use crate::transport::id::QueueId;
+use crate::transport::work::Completion;
 
 /// Many programs never read their async EVD, so it must not grow without end.
 const MAX_UNREAD_ASYNC_EVENTS: usize = 1 << 16;
@@ -85,10 +86,16 @@ impl Evd {
     }
 }
 
+/// Takes the event of a dequeue or a wait, under the IA's lock. A transfer's is not copied first.
+pub trait Receiver {
+    fn transfer(self, ep: Handle, completion: &Completion, clock: Option<Clock>);
+    fn other(self, event: Event);
+}
+
 /// What a dequeue or a wait found.
 #[derive(Clone, Copy, Debug)]
 pub enum Found {
-    Event(Event),
+    Event,
     /// The reference's return code has no error class here when `is_bare`, and programs compare it.
     Nothing {
         is_bare: bool,
@@ -207,8 +214,25 @@ impl Objects {
     }
 
     #[inline(always)]
-    fn pop_event(&mut self, id: QueueId) -> Option<Event> {
-        let mut event = self.evds[id].events.pop_front()?;
+    fn pop_event(&mut self, id: QueueId, receiver: impl Receiver) -> bool {
+        let events = &mut self.evds[id].events;
+        match events.front() {
+            None => return false,
+            Some(Event::Transfer {
+                ep,
+                completion,
+                clock,
+            }) => receiver.transfer(*ep, completion, *clock),
+            Some(_) => receiver.other(self.complete_front(id)),
+        }
+        self.evds[id].events.pop_front();
+        true
+    }
+
+    /// Private data is looked up only now, since the EP may have been freed while its event waited.
+    #[inline(never)]
+    fn complete_front(&mut self, id: QueueId) -> Event {
+        let mut event = self.evds[id].events[0];
         if let Event::Connection {
             ep,
             private_data,
@@ -216,13 +240,11 @@ impl Objects {
             ..
         } = &mut event
         {
-            // Looked up only now, since the EP may have been freed while the event was queued.
             *private_data = self.private_data_of(*ep, private_data_length);
         }
-        Some(event)
+        event
     }
 
-    #[inline(never)]
     fn private_data_of(&mut self, ep: Handle, length: &mut u32) -> usize {
         let id = self
             .issuer
@@ -492,7 +514,7 @@ fn is_unwaitable() -> Error {
 }
 
 #[inline(always)]
-pub fn dequeue(handle: Handle) -> Result<Found> {
+pub fn dequeue(handle: Handle, receiver: impl Receiver) -> Result<Found> {
     let (mut ia, id) = handle.lock(HandleKind::Evd)?;
     let evd = &mut ia.objects.evds[id];
     if evd.waiter.is_some() {
@@ -504,11 +526,11 @@ pub fn dequeue(handle: Handle) -> Result<Found> {
         let queue = evd.queue;
         ia.poll(queue);
     }
-    let event = ia.objects.pop_event(id);
+    let is_found = ia.objects.pop_event(id, receiver);
     let evd = &mut ia.objects.evds[id];
-    if let Some(event) = event {
+    if is_found {
         evd.counters.count(EvdCounter::DequeueFound);
-        return Ok(Found::Event(event));
+        return Ok(Found::Event);
     }
     evd.counters.count(EvdCounter::DequeueNotFound);
     let is_bare = evd.queue.is_some();
@@ -541,7 +563,12 @@ impl Awaited for EvdWait {
 
 /// Waits until `threshold` events are queued, and takes the first. Also gives how many are left.
 #[inline(always)]
-pub fn wait(handle: Handle, timeout: Option<Duration>, threshold: u32) -> Result<(Found, u32)> {
+pub fn wait(
+    handle: Handle,
+    timeout: Option<Duration>,
+    threshold: u32,
+    receiver: impl Receiver,
+) -> Result<(Found, u32)> {
     let (mut ia, id) = handle.lock(HandleKind::Evd)?;
     let evd = &mut ia.objects.evds[id];
     if threshold != 1 || !evd.is_waitable || evd.waiter.is_some() {
@@ -577,13 +604,11 @@ pub fn wait(handle: Handle, timeout: Option<Duration>, threshold: u32) -> Result
             return Err(is_unwaitable());
         }
     }
-    let event = is_met(&ia.objects.evds[id])
-        .then(|| ia.objects.pop_event(id))
-        .flatten();
+    let is_found = is_met(&ia.objects.evds[id]) && ia.objects.pop_event(id, receiver);
     let evd = &ia.objects.evds[id];
     let left = evd.events.len() as u32;
-    if let Some(event) = event {
-        return Ok((Found::Event(event), left));
+    if is_found {
+        return Ok((Found::Event, left));
     }
     let is_bare = evd.queue.is_some() && evd.cno.is_none();
     ia.leave_empty_handed();

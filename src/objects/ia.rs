@@ -47,6 +47,7 @@ pub fn open(
     provider_table: usize,
 ) -> Result<Opened> {
     crate::logging::init();
+    crate::os::biased_lock::enable();
     let transport = choice.open()?;
     let description = transport.description();
     let mut limits = description.limits;

@@ -6,6 +6,7 @@ use super::{Handle, HandleKind};
 use crate::error::{Detail, Error, Result};
 use crate::transport::Reporter;
 use crate::transport::id::EndpointId;
+use crate::transport::keys::Denial;
 use crate::transport::work::{Completion, Operation, Segment, Status, Work};
 
 /// No transport takes more segments than this, so the C layer need not convert more.
@@ -98,7 +99,7 @@ impl State {
             Operation::Send => send_segments,
             Operation::Write => ep.rdma_segments,
             Operation::Read => ep.rdma_segments.min(self.limits.read_segments),
-            extension => self.segments_for_extension(id, extension)?,
+            _ => self.check_extension(id, work.operation, work.remote_address)?,
         };
         check_segment_count(segments, limit)?;
         work.flags = ep.work_flags(flags);
@@ -112,8 +113,17 @@ impl State {
         Ok(())
     }
 
+    /// Gives the most segments that the operation may have.
     #[inline(never)]
-    fn segments_for_extension(&self, id: EndpointId, operation: Operation) -> Result<u32> {
+    fn check_extension(
+        &self,
+        id: EndpointId,
+        operation: Operation,
+        remote_address: u64,
+    ) -> Result<u32> {
+        if operation.is_atomic() && !remote_address.is_multiple_of(8) {
+            return Err(Error::argument(5, Denial::Misaligned.reason()));
+        }
         let (ep, device) = (&self.objects.endpoints[id], self.transport.description());
         match operation {
             Operation::SendInvalidate if device.has_invalidate => Ok(ep.send_segments.unwrap_or(0)),

@@ -25,6 +25,8 @@ use crate::transport::Outflow;
 use crate::transport::id::QueueId;
 
 const TICK: Duration = Duration::from_millis(1);
+/// While callers poll, the keeper takes the lock only once in this many ticks.
+const TICKS_PER_VISIT: u32 = 16;
 /// This many polls in a row, or in a tick, mean that the program is polling.
 const POLLING: u32 = 16;
 /// After this many empty polls a caller looks at the descriptor, and lets other processes run.
@@ -51,8 +53,6 @@ struct Alarms {
 }
 
 pub struct Progress {
-    /// Polls since the keeper last looked.
-    polls: u32,
     /// Polls in a row that found nothing.
     empty_polls: u32,
     /// The transport has been told to expect polling.
@@ -65,6 +65,8 @@ pub struct Progress {
     was_led: bool,
     followers: u32,
     keeper_watches: bool,
+    /// The keeper will look in within a tick, or else callers are polling.
+    is_keeper_due: bool,
     is_timer_set: bool,
     /// The CNO whose agent the keeper is calling.
     pub agent_running: Option<CnoId>,
@@ -80,7 +82,6 @@ impl Progress {
             ),
         };
         Ok(Self {
-            polls: 0,
             empty_polls: 0,
             is_attended: false,
             is_software,
@@ -92,6 +93,7 @@ impl Progress {
             was_led: false,
             followers: 0,
             keeper_watches: false,
+            is_keeper_due: false,
             is_timer_set: false,
             agent_running: None,
             alarms: Arc::new(alarms),
@@ -100,12 +102,13 @@ impl Progress {
 
     /// Has the keeper look in now.
     pub fn call_keeper(&mut self) {
-        self.is_timer_set = true;
+        (self.is_keeper_due, self.is_timer_set) = (true, true);
         self.alarms.keeper.set(Some(Duration::ZERO));
     }
 
     fn keep_ticking(&mut self) {
-        if !std::mem::replace(&mut self.is_timer_set, true) {
+        if !std::mem::replace(&mut self.is_keeper_due, true) {
+            self.is_timer_set = true;
             self.alarms.keeper.set(Some(TICK));
         }
     }
@@ -138,10 +141,10 @@ impl State {
     #[inline(always)]
     pub fn poll(&mut self, queue: Option<QueueId>) {
         let moved = self.transport.poll(queue, &mut self.objects);
-        let progress = &mut self.objects.progress;
-        progress.polls = progress.polls.wrapping_add(1);
+        let polls = &self.objects.issuer.adapter.polls;
+        polls.store(polls.load(Relaxed).wrapping_add(1), Relaxed);
         if moved {
-            progress.empty_polls = 0;
+            self.objects.progress.empty_polls = 0;
         }
     }
 
@@ -357,10 +360,11 @@ pub fn pause(ia: Locked, waited: Duration) -> Option<Locked> {
 
 /// The body of an IA's thread. Returns when the IA has closed.
 pub fn keep(ia: Unlocked) {
+    let mut polls_seen = ia.polls();
     // A bug must not silently end the progress that the program counts on.
-    while catch_unwind(AssertUnwindSafe(
-        || while ia.lock().is_some_and(keep_once) {},
-    ))
+    while catch_unwind(AssertUnwindSafe(|| {
+        while ia.lock().is_some_and(|ia| keep_once(ia, &mut polls_seen)) {}
+    }))
     .is_err()
     {
         log::error!("the adapter's thread met a bug, and carries on");
@@ -368,15 +372,17 @@ pub fn keep(ia: Unlocked) {
     }
 }
 
-/// Says whether the IA is still open.
-fn keep_once(mut ia: Locked) -> bool {
+/// Says whether the IA is still open. `polls_seen` is the count of polls at the last look.
+fn keep_once(mut ia: Locked, polls_seen: &mut u32) -> bool {
     let state = &mut *ia;
     state.objects.progress.agent_running = None;
     state.transport.service(&mut state.objects);
     state.break_overfull_endpoints();
 
+    let polls = state.objects.issuer.adapter.polls.load(Relaxed);
     let progress = &mut state.objects.progress;
-    let is_polled = progress.is_software && std::mem::take(&mut progress.polls) >= POLLING;
+    let is_polled =
+        progress.is_software && polls.wrapping_sub(std::mem::replace(polls_seen, polls)) >= POLLING;
     if let Some(call) = state.objects.next_agent_call() {
         state.objects.progress.keeper_watches = false;
         drop(ia);
@@ -396,16 +402,30 @@ fn keep_once(mut ia: Locked) -> bool {
     // wake two threads for each message.
     let was_led = std::mem::take(&mut progress.was_led);
     let watches = progress.leader.is_none() && (!was_led || progress.followers != 0);
-    let ticks = is_polled || was_led;
-    if ticks || progress.is_timer_set {
-        progress.alarms.keeper.set(ticks.then_some(TICK));
-    }
-    progress.is_timer_set = ticks;
+    progress.is_keeper_due = is_polled || was_led;
     progress.keeper_watches = watches;
+    if std::mem::take(&mut progress.is_timer_set) {
+        progress.alarms.keeper.set(None);
+    }
+    let limit = progress.is_keeper_due.then_some(TICK);
     let alarms = progress.alarms.clone();
-    drop(ia);
-    let transport = if watches { transport } else { -1 };
-    sleep_until_readable([alarms.keeper.as_fd().as_raw_fd(), transport], None);
+    let descriptors = [
+        alarms.keeper.as_fd().as_raw_fd(),
+        if watches { transport } else { -1 },
+    ];
+    let unlocked = ia.unlock();
+    for tick in 1.. {
+        let is_called = sleep_until_readable(descriptors, limit);
+        let polls = unlocked.polls();
+        if is_called
+            || !watches
+            || tick == TICKS_PER_VISIT
+            || polls.wrapping_sub(*polls_seen) < POLLING
+        {
+            break;
+        }
+        *polls_seen = polls;
+    }
     true
 }
 
@@ -418,7 +438,7 @@ fn work_a_while(mut ia: Locked) -> bool {
             return true;
         }
         let unlocked = ia.unlock();
-        if !moved || unlocked.is_wanted() {
+        if unlocked.is_wanted() {
             std::thread::yield_now();
         }
         let Some(back) = unlocked.lock() else {

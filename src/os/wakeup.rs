@@ -108,11 +108,15 @@ impl AsFd for Timer {
     }
 }
 
-/// Sleeps until one of the descriptors is readable. A negative one is skipped.
+/// Sleeps until one of the descriptors is readable, and says `false` if the time ran out instead.
+/// A negative one is skipped.
 ///
 /// They are raw because the caller has let go of the lock that keeps them open: one that is closed
 /// meanwhile only ends the sleep.
-pub fn sleep_until_readable<const N: usize>(descriptors: [RawFd; N], limit: Option<Duration>) {
+pub fn sleep_until_readable<const N: usize>(
+    descriptors: [RawFd; N],
+    limit: Option<Duration>,
+) -> bool {
     let mut entries = descriptors.map(|fd| libc::pollfd {
         fd,
         events: libc::POLLIN,
@@ -130,4 +134,5 @@ pub fn sleep_until_readable<const N: usize>(descriptors: [RawFd; N], limit: Opti
         // ppoll is refused when RLIMIT_NOFILE is below N. Napping keeps us live without spinning.
         std::thread::sleep(Duration::from_millis(1));
     }
+    result != 0
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use udapl::error::{Error, Result};
 use udapl::objects::Handle;
-use udapl::objects::evd::{self, Found};
-use udapl::objects::event::{Event, Notice};
+use udapl::objects::evd::{self, Found, Receiver};
+use udapl::objects::event::{Clock, Event, Notice};
 use udapl::transport::Ending;
 use udapl::transport::work::Completion;
 
@@ -15,7 +15,8 @@ use crate::types::*;
 
 #[inline(always)]
 pub fn evd_dequeue(evd: Handle, event: Out<DAT_EVENT>) -> Result<DAT_RETURN> {
-    Ok(deliver(evd, evd::dequeue(evd)?, event, DAT_QUEUE_EMPTY))
+    let found = evd::dequeue(evd, Delivery { evd, out: event })?;
+    Ok(status_of(found, DAT_QUEUE_EMPTY))
 }
 
 #[inline(always)]
@@ -26,9 +27,9 @@ pub fn evd_wait(
     event: Out<DAT_EVENT>,
     nmore: Optional<DAT_COUNT>,
 ) -> Result<DAT_RETURN> {
-    let (found, left) = evd::wait(evd, timeout, threshold)?;
+    let (found, left) = evd::wait(evd, timeout, threshold, Delivery { evd, out: event })?;
     nmore.set(to_count(left));
-    Ok(deliver(evd, found, event, DAT_TIMEOUT_EXPIRED))
+    Ok(status_of(found, DAT_TIMEOUT_EXPIRED))
 }
 
 pub fn evd_post_se(evd: Handle, event: &DAT_EVENT) -> Result<()> {
@@ -44,33 +45,44 @@ pub fn evd_post_se(evd: Handle, event: &DAT_EVENT) -> Result<()> {
 }
 
 #[inline(always)]
-fn deliver(evd: Handle, found: Found, out: Out<DAT_EVENT>, if_none: DAT_RETURN_TYPE) -> DAT_RETURN {
-    let out = out.as_ptr();
-    let event = match found {
-        Found::Event(event) => event,
-        Found::Nothing { is_bare: true } => return if_none,
-        Found::Nothing { is_bare: false } => return DAT_CLASS_ERROR | if_none,
-    };
-    // SAFETY: `out` has room for an event, and is only written.
-    unsafe {
-        (*out).evd_handle = evd.pointer();
-        (*out).event_number = match event {
-            Event::Transfer {
-                ep,
-                completion,
-                clock,
-            } => {
-                (*out).event_data.dto_completion_event_data = transfer_data(ep, &completion);
-                #[cfg(dat2)]
-                let number = super::extension::write_extension_data(out, &completion, clock);
-                #[cfg(not(dat2))]
-                let (number, _) = (DAT_DTO_COMPLETION_EVENT, clock);
-                number
-            }
-            other => write_data(&raw mut (*out).event_data, other),
-        };
+fn status_of(found: Found, if_none: DAT_RETURN_TYPE) -> DAT_RETURN {
+    match found {
+        Found::Event => DAT_SUCCESS,
+        Found::Nothing { is_bare: true } => if_none,
+        Found::Nothing { is_bare: false } => DAT_CLASS_ERROR | if_none,
     }
-    DAT_SUCCESS
+}
+
+struct Delivery {
+    evd: Handle,
+    out: Out<DAT_EVENT>,
+}
+
+impl Receiver for Delivery {
+    #[inline(always)]
+    fn transfer(self, ep: Handle, completion: &Completion, clock: Option<Clock>) {
+        let out = self.out.as_ptr();
+        // SAFETY: `out` has room for an event, and is only written.
+        unsafe {
+            (*out).evd_handle = self.evd.pointer();
+            (*out).event_data.dto_completion_event_data = transfer_data(ep, completion);
+            #[cfg(dat2)]
+            let number = super::extension::write_extension_data(out, completion, clock);
+            #[cfg(not(dat2))]
+            let (number, _) = (DAT_DTO_COMPLETION_EVENT, clock);
+            (*out).event_number = number;
+        }
+    }
+
+    #[inline(always)]
+    fn other(self, event: Event) {
+        let out = self.out.as_ptr();
+        // SAFETY: as for `transfer`.
+        unsafe {
+            (*out).evd_handle = self.evd.pointer();
+            (*out).event_number = write_data(&raw mut (*out).event_data, event);
+        }
+    }
 }
 
 #[inline(always)]

@@ -15,11 +15,11 @@ const ASLEEP_FOR_MESSAGES: u32 = 1;
 const RUNG: u32 = 2;
 const POLLING: u32 = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum News {
-    Message,
     /// Only that slots have been consumed.
     Credit,
+    Message,
 }
 
 #[derive(Default)]

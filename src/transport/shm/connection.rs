@@ -2,13 +2,16 @@
 
 use std::net::{Ipv4Addr, Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
+use super::attention::News;
 use super::channel::{Channel, SMALLEST_CHUNK};
-use super::direct::Writer;
+use super::direct::{self, Writer};
 use super::handshake::{self, Kind, Message};
+use super::loan::Process;
 use super::region::{Lane, Region, Role};
 use crate::error::{Error, Result, explain};
 use crate::os::fork::Private;
@@ -21,8 +24,6 @@ use crate::transport::{Ending, Outflow, Refusal};
 
 /// A peer that says it polls, and leaves our slots this long, has gone off to do something else.
 const NUDGE_AFTER: Duration = Duration::from_micros(30);
-/// How long a stream is waited for between its batches, rather than sleeping.
-const STREAM_PATIENCE: Duration = Duration::from_micros(50);
 /// How long the bulk areas stay resident after their last use.
 const KEEP_MEMORY: Duration = Duration::from_millis(200);
 const MAX_DISTRUST: u32 = 4096;
@@ -46,16 +47,18 @@ pub struct Peer {
 pub struct Connection {
     /// There from the moment that the region is mapped.
     channel: Option<Channel>,
-    socket: Private<Socket>,
+    socket: Arc<Private<Socket>>,
+    peer: Peer,
+    /// News that the peer has not been woken for, since it seemed to poll.
+    unconfirmed: Option<News>,
     stage: Stage,
     is_awake: bool,
     /// Someone waits for every request to complete, suppressed ones too.
     is_draining: bool,
-    writer: Option<Writer>,
+    writer: Writer,
     route: WriteRoute,
     /// The peer's position when we last saw it change, when that was, and whether we have nudged.
     stall: Option<(u64, Instant, bool)>,
-    stream_until: Option<Instant>,
     /// Our lanes' positions, and since when they have been that.
     quiet_since: Option<(u64, Instant)>,
 }
@@ -101,17 +104,18 @@ impl Connection {
     pub fn new(socket: Private<Socket>, role: Role, peer: Peer) -> Self {
         Self {
             channel: None,
-            socket,
+            socket: Arc::new(socket),
+            peer,
+            unconfirmed: None,
             stage: match role {
                 Role::Caller => Stage::AwaitingAnswer,
                 Role::Listener => Stage::AwaitingRequest,
             },
             is_awake: false,
             is_draining: false,
-            writer: peer.process.map(Writer::new),
+            writer: Writer::new(),
             route: WriteRoute::default(),
             stall: None,
-            stream_until: None,
             quiet_since: None,
         }
     }
@@ -122,7 +126,7 @@ impl Connection {
                 let failed = |doing, error| End::broken(explain(doing, &error));
                 let region = Region::map(file, Role::Caller)
                     .map_err(|error| failed("map the peer's region", error))?;
-                self.channel = Some(Channel::new(region, self.writer.is_some()));
+                self.open_channel(region);
                 handshake::send(&self.socket, Kind::Ready, &[], None)
                     .map_err(|error| failed("answer the peer", error))?;
                 Ok(Step::Established(message.private_data))
@@ -139,11 +143,34 @@ impl Connection {
         }
     }
 
+    fn open_channel(&mut self, region: Region) {
+        let process = self
+            .peer
+            .process
+            .map(|id| Process::new(id, self.socket.clone()));
+        self.channel = Some(Channel::new(region, process));
+    }
+
     /// Wakes the peer, if it sleeps and there is news for it.
+    ///
+    /// Being sure takes a fence, which would halve the rate of small messages. A peer that seems to
+    /// poll can only be falling asleep at this very moment; so while we are awake, and therefore
+    /// inspected within a tick, making sure is left until then.
     #[inline(always)]
     fn spread_news(&mut self) {
         let channel = open(&mut self.channel);
-        if let Some(news) = channel.news.take()
+        if let Some(news) = channel.news.take() {
+            self.unconfirmed = self.unconfirmed.max(Some(news));
+            if !(self.is_awake && channel.region.theirs().attention.0.is_polling()) {
+                self.confirm_news();
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn confirm_news(&mut self) {
+        let channel = open(&mut self.channel);
+        if let Some(news) = self.unconfirmed.take().max(channel.news.take())
             && channel.region.theirs().attention.0.needs_ringing(news)
         {
             handshake::ring_doorbell(&self.socket);
@@ -163,26 +190,29 @@ impl Connection {
         let heard = port.has_sent() && channel.hear_consumed(port)?;
         let moved = channel.progress(port)?;
         channel.tell_consumed();
-        self.spread_news();
+        self.confirm_news();
         Ok(heard || moved)
     }
 
     #[inline(never)]
     fn write_directly(&mut self, work: &Work, payload: Gather<'_>, port: &mut Port<'_>) -> bool {
         let channel = open(&mut self.channel);
-        let Some(writer) = self
-            .writer
-            .as_mut()
-            .filter(|writer| writer.may_take(payload.length()))
-        else {
+        let is_in_reach = channel
+            .process
+            .as_ref()
+            .is_some_and(|it| !it.is_out_of_reach());
+        if !is_in_reach || !(1..=direct::MAX_BYTES).contains(&payload.length()) {
             return false;
-        };
+        }
         // It must not overtake a request in the ring. A fault here is met again by the next poll.
         if port.has_sent() && (channel.hear_consumed(port).is_err() || port.has_sent()) {
             return false;
         }
         let destination = (work.remote_key, work.remote_address);
-        let has_landed = writer.write(destination, payload, &channel.region, self.socket.as_fd());
+        let has_landed = channel.process.as_mut().is_some_and(|target| {
+            self.writer
+                .write(destination, payload, &channel.region, target)
+        });
         if has_landed && self.route.went_direct() {
             handshake::ring_doorbell(&self.socket);
         }
@@ -196,6 +226,7 @@ impl Connection {
         if ring.in_flight() == 0
             || !channel.region.theirs().attention.0.is_polling()
             || channel.is_peer_starved()
+            || channel.is_being_read()
         {
             self.stall = None;
             return;
@@ -238,14 +269,6 @@ impl Connection {
             .release_memory(&channel.region, Lane::Responses);
         self.quiet_since = Some((positions, now));
         Ok(Some(now + KEEP_MEMORY))
-    }
-
-    fn expects_more(&mut self) -> bool {
-        if std::mem::take(&mut open(&mut self.channel).is_streaming) {
-            self.stream_until = Some(Instant::now() + STREAM_PATIENCE);
-        }
-        self.stream_until.take_if(|until| Instant::now() >= *until);
-        self.stream_until.is_some()
     }
 }
 
@@ -297,7 +320,7 @@ impl Link for Connection {
             }
             _ => {}
         }
-        self.channel = Some(Channel::new(region, self.writer.is_some()));
+        self.open_channel(region);
         self.stage = Stage::AwaitingReady;
         Ok(())
     }
@@ -397,7 +420,7 @@ impl Link for Connection {
     }
 
     fn rest(&mut self, port: &mut Port<'_>) -> Flow<Rest> {
-        if self.is_awake && self.expects_more() {
+        if self.is_awake && open(&mut self.channel).stream.expects_more() {
             return Ok(Rest::Busy);
         }
         // A stray acknowledgement or message need not keep us up, so there is a second try.
@@ -418,13 +441,8 @@ impl Link for Connection {
     }
 
     fn revoke(&mut self, key: u32) {
-        if let Some(Channel {
-            lender: Some(lender),
-            region,
-            ..
-        }) = &mut self.channel
-        {
-            lender.revoke(Some(key), region, self.socket.as_fd());
+        if let Some(channel) = &mut self.channel {
+            channel.revoke(Some(key));
         }
     }
 
@@ -433,9 +451,6 @@ impl Link for Connection {
             if let (Some(port), None) = (port, end) {
                 // What cannot be collected is flushed.
                 let _ = channel.collect_outcomes(port);
-            }
-            if let Some(lender) = &mut channel.lender {
-                lender.revoke(None, &channel.region, self.socket.as_fd());
             }
             channel.close(end);
         }

@@ -2,29 +2,19 @@
 //!
 //! A target that spins on its memory polls nothing, and waking its thread takes ten times as long
 //! as this. So the target lends the keys that the peer has used, in a table that both can see.
-//!
-//! Taking a key back must not wait for ever on a peer that is stopped between checking the table
-//! and making the call. The kernel reads the call's destination from the shared region, where the
-//! target can spoil it; after that only a call that has begun needs waiting for.
 
-use std::io;
-use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, poll};
-use smallvec::SmallVec;
-
+use super::loan::{Process, RemoteRange};
 use super::region::Region;
 use crate::transport::soft::memory::Gather;
 use crate::transport::soft::port::Port;
 
 const GRANTS: usize = 32;
-/// Longer writes are quicker through the ring, where both cores copy.
-const MAX_BYTES: usize = 32 << 10;
-/// The kernel needs microseconds for such a write. A peer that takes this long is stopped.
-const REVOKE_PATIENCE: Duration = Duration::from_secs(1);
+/// For longer writes it pays to wake the target, so that both cores copy.
+pub const MAX_BYTES: usize = 128 << 10;
 /// A process id cannot come to name another process in this time.
 const LIVENESS_HOLDS: Duration = Duration::from_millis(1);
 /// This many writes with no gap between them are a stream, for which waking the target pays.
@@ -45,16 +35,9 @@ pub struct Grants([Grant; GRANTS]);
 /// The write that a side is making.
 #[repr(C)]
 pub struct DirectWrite {
-    /// Two `iovec`s. The kernel stops at the first one that faults.
-    destination: [AtomicUsize; 4],
+    destination: [RemoteRange; 2],
     /// Its key in the low half, or 0 between writes. The high half counts writes.
     current: AtomicU64,
-}
-
-/// Whether the other end has closed its socket, or died.
-pub fn has_hung_up(socket: BorrowedFd<'_>) -> bool {
-    let mut entries = [PollFd::from_borrowed_fd(socket, PollFlags::RDHUP)];
-    poll(&mut entries, Some(&Default::default())).is_ok_and(|ready| ready != 0)
 }
 
 /// The target's part.
@@ -89,7 +72,7 @@ impl Lender {
     }
 
     /// Takes back one key, or all. Afterwards the peer writes nothing through them.
-    pub fn revoke(&mut self, only: Option<u32>, region: &Region, socket: BorrowedFd<'_>) {
+    pub fn revoke(&mut self, only: Option<u32>, region: &Region, peer: &mut Process) {
         if !self.has_lent {
             return;
         }
@@ -107,42 +90,28 @@ impl Lender {
         if !is_revoked(current as u32) {
             return;
         }
-        write.destination[0].store(0, SeqCst);
-        let started = Instant::now();
-        while write.current.load(Acquire) == current
-            && started.elapsed() < REVOKE_PATIENCE
-            && !has_hung_up(socket)
-        {
-            std::thread::sleep(Duration::from_micros(20));
-        }
+        write.destination[0].spoil();
+        peer.wait_while(|| write.current.load(Acquire) == current);
     }
 }
 
 /// The initiator's part.
 #[derive(Debug)]
 pub struct Writer {
-    process: libc::pid_t,
     writes: u64,
     seen_alive: Option<Instant>,
     last_finished: Instant,
     without_gap: u32,
-    is_denied: bool,
 }
 
 impl Writer {
-    pub fn new(process: libc::pid_t) -> Self {
+    pub fn new() -> Self {
         Self {
-            process,
             writes: 0,
             seen_alive: None,
             last_finished: Instant::now(),
             without_gap: 0,
-            is_denied: false,
         }
-    }
-
-    pub fn may_take(&self, length: usize) -> bool {
-        (1..=MAX_BYTES).contains(&length) && !self.is_denied
     }
 
     /// Says whether the write has landed. If not, its last byte has not, and the ring takes it.
@@ -151,87 +120,42 @@ impl Writer {
         (key, address): (u32, u64),
         payload: Gather<'_>,
         region: &Region,
-        socket: BorrowedFd<'_>,
+        target: &mut Process,
     ) -> bool {
         let length = payload.length();
-        if !is_granted(region, key, address, length as u64) || !self.is_worthwhile(socket) {
+        if !is_granted(region, key, address, length as u64) || !self.is_worthwhile(target) {
             return false;
         }
         // The kernel's copy keeps no order within a piece, so the end goes as a piece of its own.
         let start = address as usize;
-        let in_last_line = (start + length - 1) % 64 + 1;
-        let tail = if length <= in_last_line.min(8) {
-            0
-        } else {
-            in_last_line.min(8)
-        };
+        let last_word = ((start + length - 1) % 64 + 1).min(8);
+        let tail = if length <= last_word { 0 } else { last_word };
         let write = &region.ours().direct_write.0;
-        for (word, value) in
-            write
-                .destination
-                .iter()
-                .zip([start, length - tail, start + length - tail, tail])
-        {
-            word.store(value, Relaxed);
-        }
+        write.destination[0].set(start, length - tail);
+        write.destination[1].set(start + length - tail, tail);
         self.writes += 1;
         write
             .current
             .store(self.writes << 32 | u64::from(key), Release);
         fence(SeqCst);
         let has_landed = is_granted(region, key, address, length as u64)
-            && self.call_kernel(payload, write, if tail == 0 { 1 } else { 2 });
+            && target.write(payload, &write.destination[..if tail == 0 { 1 } else { 2 }]);
         write.current.store(self.writes << 32, Release);
         self.last_finished = Instant::now();
         has_landed
     }
 
-    fn is_worthwhile(&mut self, socket: BorrowedFd<'_>) -> bool {
+    fn is_worthwhile(&mut self, target: &mut Process) -> bool {
         let now = Instant::now();
-        self.without_gap = if now - self.last_finished < STREAM_GAP {
-            self.without_gap + 1
-        } else {
-            0
-        };
+        let has_gap = now - self.last_finished >= STREAM_GAP;
+        self.without_gap = if has_gap { 0 } else { self.without_gap + 1 };
         if self
             .seen_alive
             .is_none_or(|seen| now - seen > LIVENESS_HOLDS)
         {
-            self.is_denied = has_hung_up(socket);
-            self.seen_alive = Some(now);
+            self.seen_alive = target.is_still_there().then_some(now);
         }
-        self.without_gap < STREAM_WRITES && !self.is_denied
-    }
-
-    fn call_kernel(&mut self, payload: Gather<'_>, write: &DirectWrite, pieces: u8) -> bool {
-        let length = payload.length();
-        let local: SmallVec<[libc::iovec; 4]> = payload
-            .map(|piece| libc::iovec {
-                iov_base: piece.as_ptr() as _,
-                iov_len: piece.length(),
-            })
-            .collect();
-        let remote = write.destination.as_ptr().cast();
-        // SAFETY: the local pieces are readable, and `remote` has the layout of two iovecs. Whatever
-        // the peer does to those, only its own memory is written.
-        let written = unsafe {
-            libc::process_vm_writev(
-                self.process,
-                local.as_ptr(),
-                local.len() as _,
-                remote,
-                pieces.into(),
-                0,
-            )
-        };
-        if written < 0
-            && let error = io::Error::last_os_error()
-            && error.raw_os_error() != Some(libc::EFAULT)
-        {
-            log::info!("process_vm_writev is not possible ({error}); RDMA writes use the ring");
-            self.is_denied = true;
-        }
-        written == length as isize
+        self.without_gap < STREAM_WRITES && self.seen_alive.is_some()
     }
 }
 

@@ -11,6 +11,7 @@ mod direct;
 mod handshake;
 #[cfg(any(all(test, not(loom)), fuzzing))]
 pub mod hostile;
+mod loan;
 #[cfg(all(test, loom))]
 mod models;
 mod outbox;

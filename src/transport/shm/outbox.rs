@@ -8,7 +8,7 @@ use crate::transport::soft::memory::Gather;
 
 pub const LINE_BYTES: usize = 64;
 /// While streaming, the slot this far ahead is fetched, so that writing it does not wait.
-const PREFETCH_SLOTS: usize = 8;
+const PREFETCH_SLOTS: usize = 12;
 
 #[derive(Debug, Default)]
 pub struct Outbox<const SLOTS: usize> {
@@ -33,7 +33,6 @@ impl<const SLOTS: usize> Outbox<SLOTS> {
         if !self.ring.has_room() {
             return false;
         }
-        header.length = payload.length() as u32;
         if payload.length() <= INLINE_BYTES {
             payload.copy_to(self.ring.slot(slots, 0).inline_target());
         } else if let Some(offset) = self.allocate(payload.length()) {

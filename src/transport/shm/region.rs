@@ -12,6 +12,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use super::atomics::{AtomicU32, AtomicU64};
 use super::attention::Attention;
 use super::direct::{DirectWrite, Grants};
+use super::loan::Loan;
 use super::ring::Slot;
 use crate::transport::soft::memory::{Source, Target};
 
@@ -36,6 +37,8 @@ pub struct Consumed {
     pub starved_at: AtomicU64,
     /// 0 while the side is open, and then a `Closure`.
     pub closure: AtomicU32,
+    /// What became of the last joint piece.
+    pub verdict: AtomicU32,
 }
 
 /// What one side writes, and the other reads.
@@ -45,6 +48,9 @@ pub struct Side {
     pub attention: Apart<Attention>,
     pub direct_write: Apart<DirectWrite>,
     pub grants: Apart<Grants>,
+    /// For a joint copy: the piece that this side sends, and the room for one that it receives.
+    pub source: Apart<Loan>,
+    pub destination: Apart<Loan>,
     pub requests: [Slot; REQUEST_SLOTS],
     pub responses: [Slot; RESPONSE_SLOTS],
 }

@@ -337,6 +337,28 @@ impl Port<'_> {
         self.regions.invalidate(self.place(), key)
     }
 
+    /// The peer may read the oldest unsent request's memory unasked, until `Link::revoke`.
+    pub fn lend_request(&mut self) {
+        let request = self.endpoint.requests.unsent.front();
+        if let Some(Payload::Registered(buffers)) = request.map(|request| &request.payload) {
+            self.regions.lent.extend(buffers.keys());
+        }
+    }
+
+    /// The same for writing the claimed receive.
+    #[inline(never)]
+    pub fn lend_receive(&mut self) {
+        let Regions { keys, lent, .. } = &mut *self.regions;
+        if let Some(receive) = self.endpoint.receives.front() {
+            lent.extend(
+                receive
+                    .buffers
+                    .keys()
+                    .filter(|key| keys.get(*key).is_some()),
+            );
+        }
+    }
+
     /// What the peer may write through `key`, if it may do so unasked until `Link::revoke`.
     ///
     /// Windows are never lent: they close at moments when no one can wait for the peer.

@@ -155,6 +155,13 @@ impl Buffers {
         }
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = u32> {
+        self.segments
+            .iter()
+            .filter(|segment| segment.length != 0)
+            .map(|segment| segment.key)
+    }
+
     pub fn move_to_zone(&mut self, zone: ZoneId) {
         self.zone = zone;
         self.checked_at = u64::MAX;

@@ -1,0 +1,272 @@
+//! A lock that costs no atomic instruction for as long as one thread keeps using it.
+//!
+//! Taking and releasing a mutex is a third of the cost of a small message. So a thread that has
+//! taken the mutex many times in a row becomes the *favourite*, and from then on only sets a flag.
+//! Any other thread takes the mutex, deposes the favourite, and waits for that flag to clear. The
+//! fence that the favourite leaves out is made up for by the other's `membarrier`, which has the
+//! kernel run one on every core of the process.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, compiler_fence};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use rustix::thread::{MembarrierCommand, membarrier};
+
+/// Deposing costs microseconds, so it must be rare beside the turns that earn the favour.
+const TURNS_TO_BE_FAVOURED: u32 = 1024;
+/// Threads beyond this many just use the mutex.
+const MAX_SEATS: usize = 256;
+
+static HAS_MEMBARRIER: AtomicBool = AtomicBool::new(false);
+
+/// Lets locks have favourites. This is quick only while the process has a single thread.
+pub fn enable() {
+    if !HAS_MEMBARRIER.load(Relaxed)
+        && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
+    {
+        HAS_MEMBARRIER.store(true, Relaxed);
+    }
+}
+
+/// Different for all threads that are alive.
+#[inline(always)]
+fn this_thread() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: by the ABI, the thread's control block starts with its own address.
+    unsafe {
+        let block;
+        std::arch::asm!("mov {}, fs:0", out(reg) block, options(nostack, pure, readonly, preserves_flags));
+        block
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::pthread_self() as usize
+    }
+}
+
+/// One thread's flag for one lock. A deposed favourite may set its flag once more before it
+/// notices, so flags are never shared, and never freed.
+#[repr(align(128))]
+struct Seat {
+    thread: usize,
+    is_inside: AtomicBool,
+}
+
+/// The favourite when there is none.
+static NOBODY: Seat = Seat {
+    thread: 0,
+    is_inside: AtomicBool::new(false),
+};
+
+#[derive(Default)]
+struct History {
+    last_thread: usize,
+    turns: u32,
+    seats: Vec<&'static Seat>,
+}
+
+pub struct BiasedLock<T> {
+    /// Always from a `&'static Seat`, and changed only under the mutex.
+    favourite: AtomicPtr<Seat>,
+    queued: AtomicU32,
+    mutex: Mutex<History>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: `value` is reached only through a guard, and there is one guard at a time.
+unsafe impl<T: Send> Sync for BiasedLock<T> {}
+
+pub struct Guard<'a, T> {
+    lock: &'a BiasedLock<T>,
+    _held: Held<'a>,
+}
+
+/// Dropping either lets go of the lock.
+#[expect(dead_code)]
+enum Held<'a> {
+    AsFavourite(Inside),
+    ByMutex(MutexGuard<'a, History>),
+}
+
+struct Inside(&'static Seat);
+
+impl Drop for Inside {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.is_inside.store(false, Release);
+    }
+}
+
+impl<T: Default> Default for BiasedLock<T> {
+    fn default() -> Self {
+        Self {
+            favourite: AtomicPtr::new(std::ptr::from_ref(&NOBODY).cast_mut()),
+            queued: AtomicU32::new(0),
+            mutex: Mutex::default(),
+            value: UnsafeCell::default(),
+        }
+    }
+}
+
+impl<T> BiasedLock<T> {
+    #[inline(always)]
+    fn favourite(&self) -> &'static Seat {
+        // SAFETY: see the field.
+        unsafe { &*self.favourite.load(Acquire) }
+    }
+
+    fn set_favourite(&self, seat: &'static Seat) {
+        self.favourite
+            .store(std::ptr::from_ref(seat).cast_mut(), SeqCst);
+    }
+
+    /// A thread must not take the lock while it holds it.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, T> {
+        let guard = |held| Guard { lock: self, _held: held };
+        let seat = self.favourite();
+        if seat.thread == this_thread() {
+            seat.is_inside.store(true, Relaxed);
+            let inside = Inside(seat);
+            // With the other's membarrier, either it sees our flag or we see that we are deposed.
+            compiler_fence(SeqCst);
+            if std::ptr::eq(self.favourite(), seat) {
+                return guard(Held::AsFavourite(inside));
+            }
+        }
+        guard(Held::ByMutex(self.lock_mutex()))
+    }
+
+    /// Whether a thread is waiting for the lock, so that one that polls should step aside.
+    #[inline(always)]
+    pub fn is_wanted(&self) -> bool {
+        self.queued.load(Relaxed) != 0
+    }
+
+    #[inline(never)]
+    fn lock_mutex(&self) -> MutexGuard<'_, History> {
+        let mut history = self
+            .mutex
+            .try_lock()
+            .unwrap_or_else(|| self.queue(|| self.mutex.lock()));
+        let thread = this_thread();
+        let favourite = self.favourite();
+        if favourite.thread != NOBODY.thread && favourite.thread != thread {
+            self.queue(|| self.depose(favourite));
+        }
+        history.turns = if history.last_thread == thread {
+            history.turns.saturating_add(1)
+        } else {
+            0
+        };
+        history.last_thread = thread;
+        if history.turns == TURNS_TO_BE_FAVOURED
+            && HAS_MEMBARRIER.load(Relaxed)
+            && let Some(seat) = history.seat_of(thread)
+        {
+            self.set_favourite(seat);
+        }
+        history
+    }
+
+    #[cold]
+    fn queue<R>(&self, wait: impl FnOnce() -> R) -> R {
+        self.queued.fetch_add(1, Relaxed);
+        let outcome = wait();
+        self.queued.fetch_sub(1, Relaxed);
+        outcome
+    }
+
+    fn depose(&self, favourite: &Seat) {
+        self.set_favourite(&NOBODY);
+        if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+            // The program has since forbidden the call. Every core takes an interrupt, which is a
+            // fence too, well within this time; and there will be no more favourites.
+            HAS_MEMBARRIER.store(false, Relaxed);
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        let mut looks = 0u32;
+        while favourite.is_inside.load(Acquire) {
+            looks = looks.saturating_add(1);
+            if looks < 64 {
+                std::hint::spin_loop();
+            } else {
+                // It may need this core. A yield would hand it over for a whole time slice.
+                std::thread::sleep(Duration::from_micros(u64::from(looks - 63).min(500)));
+            }
+        }
+    }
+}
+
+impl History {
+    fn seat_of(&mut self, thread: usize) -> Option<&'static Seat> {
+        if self.seats.len() < MAX_SEATS && self.seats.iter().all(|seat| seat.thread != thread) {
+            self.seats.push(Box::leak(Box::new(Seat {
+                thread,
+                is_inside: AtomicBool::new(false),
+            })));
+        }
+        self.seats
+            .iter()
+            .copied()
+            .find(|seat| seat.thread == thread)
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: this is the only guard.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this is the only guard.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_update_is_lost_while_favourites_come_and_go() {
+        const THREADS: u64 = 3;
+        const BURSTS: u64 = 100;
+        const TURNS: u64 = 3 * TURNS_TO_BE_FAVOURED as u64;
+        enable();
+        let lock = BiasedLock::<(u64, u64)>::default();
+        std::thread::scope(|scope| {
+            for _ in 0..THREADS {
+                scope.spawn(|| {
+                    for turn in 0..BURSTS * TURNS {
+                        let mut guard = lock.lock();
+                        let is_favoured = matches!(guard._held, Held::AsFavourite(_));
+                        let (turns, favoured) = std::hint::black_box(*guard);
+                        *guard = (turns + 1, favoured + u64::from(is_favoured));
+                        drop(guard);
+                        if turn % TURNS == 0 {
+                            std::thread::sleep(Duration::from_millis(1));
+                        }
+                    }
+                });
+            }
+        });
+        let (turns, favoured) = *lock.lock();
+        assert_eq!(turns, THREADS * BURSTS * TURNS);
+        assert!(
+            favoured > 0,
+            "no thread was ever favoured: is membarrier forbidden here?"
+        );
+    }
+}

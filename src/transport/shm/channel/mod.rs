@@ -1,0 +1,363 @@
+//! The protocol of an open connection: what goes into the slots, and what is done about them.
+//!
+//! Each side has a lane for its requests and one for its responses. The target carries out requests
+//! strictly in order, and a request completes when its slots are known to be consumed. Responses can
+//! always be consumed, so a send that waits for a receive holds up no read, and nothing deadlocks.
+
+mod initiator;
+mod joint;
+mod target;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use self::joint::{Offering, Taking};
+use super::attention::News;
+use super::direct::Lender;
+use super::loan::Process;
+use super::outbox::{LINE_BYTES, Outbox};
+use super::region::{Lane, REQUEST_SLOTS, RESPONSE_SLOTS, Region};
+use super::ring::{Consumer, Header, INLINE_BYTES, Overrun, Slot};
+use crate::transport::Ending;
+use crate::transport::soft::link::{End, Flow};
+use crate::transport::soft::memory::Source;
+use crate::transport::soft::port::Port;
+use crate::transport::work::Status;
+
+const SEND: u8 = 1;
+const WRITE: u8 = 2;
+/// Follows the slots of a write. `key` is the data, and `remaining` the write's length.
+const IMMEDIATE: u8 = 3;
+/// `remaining` is the length to read.
+const READ: u8 = 4;
+/// The two atomics have their operands as payload.
+const FETCH_ADD: u8 = 5;
+const COMPARE_SWAP: u8 = 6;
+const RESPONSE: u8 = 7;
+
+const SOLICITED: u8 = 1;
+/// The send invalidates `key`.
+const INVALIDATES: u8 = 2;
+/// A request's `acknowledged` counts. A response's always does.
+const ACKNOWLEDGES: u8 = 4;
+/// The payload is a piece for the two sides to copy jointly, and only its end is in the slot.
+const JOINT: u8 = 8;
+
+/// A long message goes in chunks, so that one core copies out while the other copies in.
+pub const SMALLEST_CHUNK: usize = 8 << 10;
+const LARGEST_CHUNK: usize = 64 << 10;
+/// What one call consumes at most, a slot counting as `SLOT_COST` bytes more than its payload.
+const BUDGET: usize = 256 << 10;
+const SLOT_COST: usize = BUDGET / 64;
+
+/// How long the next part of a message is waited for, rather than sleeping.
+const PATIENCE_MID_MESSAGE: Duration = Duration::from_micros(200);
+/// The same for the next message of a stream. Short, since the program may need this core.
+const PATIENCE_BETWEEN_MESSAGES: Duration = Duration::from_micros(5);
+
+/// Whether more is likely to come very soon.
+#[derive(Debug, Default)]
+pub struct Stream {
+    has_flowed: bool,
+    is_mid_message: bool,
+    expected_until: Option<Instant>,
+}
+
+impl Stream {
+    #[inline(always)]
+    fn note(&mut self, is_mid_message: bool) {
+        (self.has_flowed, self.is_mid_message) = (true, is_mid_message);
+    }
+
+    pub fn expects_more(&mut self) -> bool {
+        if std::mem::take(&mut self.has_flowed) {
+            let patience = if self.is_mid_message {
+                PATIENCE_MID_MESSAGE
+            } else {
+                PATIENCE_BETWEEN_MESSAGES
+            };
+            self.expected_until = Some(Instant::now() + patience);
+        }
+        self.expected_until
+            .take_if(|until| Instant::now() >= *until);
+        self.expected_until.is_some()
+    }
+}
+
+#[inline(always)]
+fn chunk_size(total: u32) -> usize {
+    (total as usize / 8)
+        .next_multiple_of(4096)
+        .clamp(SMALLEST_CHUNK, LARGEST_CHUNK)
+}
+
+fn starved_at(position: u32) -> u64 {
+    1 << 32 | u64::from(position)
+}
+
+/// Why a side closed, as it tells the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Closure {
+    Disconnected = 1,
+    Broken,
+    /// The next request asked for memory that it may not have.
+    AccessDenied,
+    /// The next request did not suit the receive that it met.
+    ReceiveFailed,
+}
+
+#[cold]
+fn garbled(what: &str) -> Box<End> {
+    End::broken(format!("the peer has spoiled the shared region: {what}"))
+}
+
+impl From<Overrun> for Box<End> {
+    #[cold]
+    fn from(_: Overrun) -> Self {
+        garbled("it acknowledges what was never sent")
+    }
+}
+
+pub struct Channel {
+    pub region: Region,
+    pub requests_out: Outbox<REQUEST_SLOTS>,
+    requests_in: Consumer<REQUEST_SLOTS>,
+    responses_in: Consumer<RESPONSE_SLOTS>,
+    /// What has been consumed that the peer may not know of, in the units of `BUDGET`.
+    untold: usize,
+    has_untold_responses: bool,
+    /// What the peer may have to be woken for.
+    pub news: Option<News>,
+    /// The last look found nothing.
+    was_idle: bool,
+    /// The peer's next request waits for a receive, or for room for its response.
+    is_starved: bool,
+    has_told_starved: bool,
+    is_response_blocked: bool,
+    pub stream: Stream,
+    /// Bytes done of our oldest unsent request, of the peer's send, of the peer's read, and of ours.
+    sent_bytes: u32,
+    received_bytes: u32,
+    served_bytes: u32,
+    landed_bytes: u32,
+    /// A write's data has gone, and its immediate data has not.
+    owes_immediate: bool,
+    /// The length of our oldest unsent request, and whether it has immediate data.
+    request_bytes: u32,
+    is_immediate: bool,
+    offering: Offering,
+    taking: Taking,
+    fault: Closure,
+    pub responses_out: Outbox<RESPONSE_SLOTS>,
+    /// Both are there if the two processes may copy straight between their memories.
+    lender: Option<Lender>,
+    pub process: Option<Process>,
+}
+
+impl Channel {
+    pub fn new(region: Region, process: Option<Process>) -> Self {
+        Self {
+            region,
+            requests_out: Outbox::default(),
+            requests_in: Consumer::default(),
+            responses_in: Consumer::default(),
+            untold: 0,
+            has_untold_responses: false,
+            news: None,
+            was_idle: true,
+            is_starved: false,
+            has_told_starved: false,
+            is_response_blocked: false,
+            stream: Stream::default(),
+            sent_bytes: 0,
+            received_bytes: 0,
+            served_bytes: 0,
+            landed_bytes: 0,
+            owes_immediate: false,
+            request_bytes: 0,
+            is_immediate: false,
+            offering: Offering::default(),
+            taking: Taking::NotBegun,
+            fault: Closure::Broken,
+            responses_out: Outbox::default(),
+            lender: process.as_ref().map(|_| Lender::default()),
+            process,
+        }
+    }
+
+    /// Whether `progress` would do nothing. This is all that polling an idle connection costs.
+    #[inline(always)]
+    pub fn is_idle(&self, port: &Port<'_>) -> bool {
+        self.was_idle
+            && !self.requests_in.is_ready(&self.region.theirs().requests)
+            && !self.awaits_peer(port)
+    }
+
+    /// Whether anything here goes on when the peer consumes our slots.
+    #[inline(always)]
+    pub fn awaits_peer(&self, port: &Port<'_>) -> bool {
+        port.has_signalled()
+            || port.has_unsent()
+            || port.responses_awaited() != 0
+            || self.is_response_blocked
+    }
+
+    /// Does a bounded batch of work, and says whether anything moved.
+    #[inline(always)]
+    pub fn progress(&mut self, port: &mut Port<'_>) -> Flow<bool> {
+        let mut moved = port.responses_awaited() != 0 && self.take_responses(port)?;
+        let took_requests = self.take_requests(port)?;
+        // A message that ends a wait carries its own acknowledgement, and must not wait for this.
+        if !(took_requests && self.was_idle) && (port.has_signalled() || port.has_unsent()) {
+            moved |= self.hear_consumed(port)?;
+        }
+        if port.has_unsent() {
+            moved |= self.transmit(port)?;
+        }
+        if !took_requests {
+            self.tell_consumed();
+        }
+        self.was_idle = !took_requests;
+        Ok(moved || took_requests)
+    }
+}
+
+/// Acknowledgements.
+impl Channel {
+    #[inline(always)]
+    fn hear(&mut self, position: u32, port: &mut Port<'_>) -> Flow<bool> {
+        let is_news = self.requests_out.ring.hear(position)?;
+        if is_news {
+            port.acknowledge(self.requests_out.ring.consumed());
+        }
+        Ok(is_news)
+    }
+
+    pub fn hear_consumed(&mut self, port: &mut Port<'_>) -> Flow<bool> {
+        self.hear(self.region.theirs().consumed.0.requests.load(Acquire), port)
+    }
+
+    pub fn hear_responses_consumed(&mut self) -> Flow<bool> {
+        let position = self.region.theirs().consumed.0.responses.load(Acquire);
+        Ok(self.responses_out.ring.hear(position)?)
+    }
+
+    /// Left until there is nothing else to do, since a reply often carries the news for free.
+    #[inline(always)]
+    pub fn tell_consumed(&mut self) {
+        if self.untold != 0 || self.has_untold_responses || self.is_starved != self.has_told_starved
+        {
+            self.tell_now();
+        }
+    }
+
+    #[inline(never)]
+    fn tell_now(&mut self) {
+        let consumed = &self.region.ours().consumed.0;
+        let position = self.requests_in.position();
+        consumed.starved_at.store(
+            if self.is_starved {
+                starved_at(position)
+            } else {
+                0
+            },
+            Relaxed,
+        );
+        consumed.requests.store(position, Release);
+        consumed
+            .responses
+            .store(self.responses_in.position(), Release);
+        self.has_told_starved = self.is_starved;
+        self.has_untold_responses = false;
+        self.untold = 0;
+        self.news.get_or_insert(News::Credit);
+    }
+
+    /// Whether our oldest request in flight waits for the peer to post a receive.
+    pub fn is_peer_starved(&self) -> bool {
+        self.region.theirs().consumed.0.starved_at.load(Relaxed)
+            == starved_at(self.requests_out.ring.consumed() as u32)
+    }
+}
+
+#[inline(always)]
+fn payload<'a>(
+    region: &'a Region,
+    lane: Lane,
+    slot: &'a Slot,
+    header: &Header,
+) -> Flow<Source<'a>> {
+    let length = header.length as usize;
+    if length <= INLINE_BYTES {
+        return Ok(slot.inline_source().take(length));
+    }
+    let data = region.their_bulk(lane, usize::from(header.line) * LINE_BYTES, length);
+    data.ok_or_else(|| garbled("a payload lies outside its area"))
+}
+
+/// The end.
+impl Channel {
+    /// Takes back one key, or all. Afterwards the peer touches no memory through them.
+    pub fn revoke(&mut self, only: Option<u32>) {
+        // Which keys those use is not tracked: calling them off only costs a second copy.
+        self.call_off_pieces();
+        if let (Some(lender), Some(process)) = (&mut self.lender, &mut self.process) {
+            lender.revoke(only, &self.region, process);
+        }
+    }
+
+    /// Tells the peer how far we got, and why we stop.
+    pub fn close(&mut self, end: Option<&End>) {
+        self.revoke(None);
+        self.tell_now();
+        let closure = match end {
+            Some(end) if end.ending != Ending::Disconnected => self.fault,
+            _ => Closure::Disconnected,
+        };
+        self.region
+            .ours()
+            .consumed
+            .0
+            .closure
+            .store(closure as u32, Release);
+    }
+
+    /// Takes in the outcome of requests that the peer has finished with.
+    pub fn collect_outcomes(&mut self, port: &mut Port<'_>) -> Flow<()> {
+        for _ in 0..RESPONSE_SLOTS {
+            if !self.take_responses(port)? {
+                break;
+            }
+        }
+        self.hear_consumed(port)?;
+        self.settle_piece(port);
+        Ok(())
+    }
+
+    /// The peer's socket has closed. Takes in what it left, and says how it ended.
+    pub fn drain(&mut self, port: &mut Port<'_>) -> Flow<std::convert::Infallible> {
+        let closure = self.region.theirs().consumed.0.closure.load(Acquire);
+        self.was_idle = false;
+        self.collect_outcomes(port)?;
+        for _ in 0..REQUEST_SLOTS {
+            if !self.take_requests(port)? {
+                break;
+            }
+        }
+        let is = |expected: Closure| closure == expected as u32;
+        Err(if is(Closure::Disconnected) {
+            End::new(Ending::Disconnected, "the peer disconnected")
+        } else if is(Closure::AccessDenied) {
+            End::broken("the peer refused access to its memory; its log says why")
+                .failing_request(Status::RemoteAccess)
+        } else if is(Closure::ReceiveFailed) {
+            End::broken("the peer's receive was too short for our message, or had lost its LMR")
+                .failing_request(Status::RemoteResponder)
+        } else if closure == 0 {
+            End::broken("the peer has exited or died without disconnecting")
+        } else {
+            End::broken("the peer broke the connection; its log says why")
+        })
+    }
+}

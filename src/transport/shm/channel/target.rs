@@ -1,0 +1,271 @@
+//! Carrying out the peer's requests.
+
+use super::joint::Taken;
+use super::{
+    ACKNOWLEDGES, BUDGET, COMPARE_SWAP, Channel, Closure, FETCH_ADD, IMMEDIATE, INVALIDATES, JOINT,
+    READ, RESPONSE, SEND, SLOT_COST, SMALLEST_CHUNK, SOLICITED, WRITE, chunk_size, garbled,
+    payload,
+};
+use crate::transport::keys::Denial;
+use crate::transport::shm::attention::News;
+use crate::transport::shm::outbox::prefetch_for_reading;
+use crate::transport::shm::region::Lane;
+use crate::transport::shm::ring::{Header, INLINE_BYTES};
+use crate::transport::soft::LIMITS;
+use crate::transport::soft::link::{End, Flow};
+use crate::transport::soft::memory::{Gather, Source, Target};
+use crate::transport::soft::port::{Arrival, Atomic, Port};
+use crate::transport::work::{Operation, Segment};
+
+/// This much is consumed at most before the producer is told, in the units of `BUDGET`.
+const TELL_AFTER: usize = 64 * SLOT_COST;
+/// A batch as large as this is part of a stream.
+const STREAM_COST: usize = 8 * SLOT_COST;
+/// In a batch, the slot this far ahead is fetched, so that reading it does not wait.
+const PREFETCH_SLOTS: usize = 12;
+
+/// For a joint piece that has not landed, whether its slot is used up all the same.
+fn unless_whole(taken: Taken, moved: &mut bool) -> Option<bool> {
+    *moved |= taken == Taken::NotYet(true);
+    (taken != Taken::Whole).then_some(taken == Taken::Declined)
+}
+
+impl Channel {
+    #[inline(always)]
+    pub(super) fn take_requests(&mut self, port: &mut Port<'_>) -> Flow<bool> {
+        let (mut spent, mut moved) = (0, false);
+        while let Some(header) = self.requests_in.peek(&self.region.theirs().requests) {
+            if header.flags & ACKNOWLEDGES != 0 && !self.is_starved {
+                moved |= self.hear(header.acknowledged, port)?;
+            }
+            let is_done = match header.kind {
+                SEND => self.take_send(&header, port, &mut moved)?,
+                WRITE => self.take_write(&header, port, &mut moved)?,
+                _ => self.take_other(&header, port, &mut moved)?,
+            };
+            if !is_done {
+                break;
+            }
+            self.requests_in.advance();
+            let cost = SLOT_COST + header.length as usize;
+            spent += cost;
+            self.untold += cost;
+            if self.untold >= TELL_AFTER || header.length as usize >= SMALLEST_CHUNK {
+                self.tell_now();
+            }
+            // Someone has been waiting for this message, and the next slot is not yet in our cache.
+            if (self.was_idle && header.length == header.remaining) || spent >= BUDGET {
+                break;
+            }
+            prefetch_for_reading(
+                self.requests_in
+                    .slot(&self.region.theirs().requests, PREFETCH_SLOTS),
+            );
+        }
+        if spent >= STREAM_COST {
+            self.stream.note(self.stream.is_mid_message);
+        }
+        Ok(moved || spent != 0)
+    }
+
+    #[inline(always)]
+    fn request_payload(&self, header: &Header) -> Flow<Source<'_>> {
+        let slot = self.requests_in.slot(&self.region.theirs().requests, 0);
+        payload(&self.region, Lane::Requests, slot, header)
+    }
+
+    #[inline(always)]
+    fn note_chunk(&mut self, header: &Header) {
+        let is_mid_message = header.length < header.remaining;
+        if is_mid_message || self.stream.is_mid_message {
+            self.stream.note(is_mid_message);
+        }
+    }
+
+    #[cold]
+    fn deny(&mut self, what: &str, header: &Header, denial: Denial) -> Box<End> {
+        self.fault = Closure::AccessDenied;
+        let Header {
+            remaining,
+            address,
+            key,
+            ..
+        } = header;
+        End::broken(format!(
+            "refused the peer's {what} ({remaining} bytes at {address:#x}, context {key:#x}): {}",
+            denial.reason()
+        ))
+    }
+
+    #[inline(always)]
+    fn take_send(&mut self, header: &Header, port: &mut Port<'_>, moved: &mut bool) -> Flow<bool> {
+        self.is_starved = !port.claim_receive();
+        if self.is_starved {
+            return Ok(false);
+        }
+        let total = u64::from(self.received_bytes) + u64::from(header.remaining);
+        if header.length > header.remaining || total > LIMITS.message_size.into() {
+            return Err(garbled("a send has an impossible length"));
+        }
+        let is_joint = header.flags & JOINT != 0;
+        if is_joint {
+            port.lend_receive();
+        }
+        let room = port.receive_room(self.received_bytes, header.length, total);
+        let mut room = room.inspect_err(|_| self.fault = Closure::ReceiveFailed)?;
+        if !is_joint {
+            room.land_from(self.request_payload(header)?);
+        } else if let Some(is_done) =
+            unless_whole(self.take_piece(header, room.next(), true)?, moved)
+        {
+            return Ok(is_done);
+        }
+        self.note_chunk(header);
+        if header.length < header.remaining {
+            self.received_bytes += header.length;
+            return Ok(true);
+        }
+        let mut arrival = Arrival {
+            operation: Operation::Receive,
+            length: total as u32,
+            immediate: 0,
+            solicited: header.flags & SOLICITED != 0,
+        };
+        if header.flags & INVALIDATES != 0 {
+            port.invalidate(header.key)
+                .map_err(|denial| self.deny("invalidation", header, denial))?;
+            (arrival.operation, arrival.immediate) = (Operation::ReceiveInvalidate, header.key);
+        }
+        self.received_bytes = 0;
+        port.received(arrival);
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn take_write(&mut self, header: &Header, port: &mut Port<'_>, moved: &mut bool) -> Flow<bool> {
+        // All that is left of the write is checked, so that no byte of a bad one moves.
+        let range = Segment {
+            address: header.address,
+            length: header.remaining,
+            key: header.key,
+        };
+        let is_joint = header.flags & JOINT != 0;
+        let may_lend = is_joint && port.lend(header.key).is_some();
+        let target = port
+            .writable(range)
+            .map_err(|denial| self.deny("write", header, denial))?;
+        if !is_joint {
+            target.land_from(self.request_payload(header)?);
+        } else if let Some(is_done) =
+            unless_whole(self.take_piece(header, Some(target), may_lend)?, moved)
+        {
+            return Ok(is_done);
+        }
+        self.note_chunk(header);
+        if let Some(lender) = &mut self.lender {
+            lender.offer(header.key, &self.region, port);
+        }
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn take_other(&mut self, header: &Header, port: &mut Port<'_>, moved: &mut bool) -> Flow<bool> {
+        match header.kind {
+            IMMEDIATE if self.received_bytes == 0 => {
+                self.is_starved = !port.claim_receive();
+                if !self.is_starved {
+                    port.received(Arrival {
+                        operation: Operation::ReceiveImmediate,
+                        length: header.remaining,
+                        immediate: header.key,
+                        solicited: header.flags & SOLICITED != 0,
+                    });
+                }
+                Ok(!self.is_starved)
+            }
+            READ => self.serve_read(header, port, moved),
+            FETCH_ADD | COMPARE_SWAP => self.serve_atomic(header, port),
+            _ => Err(garbled("a request is of no known kind")),
+        }
+    }
+
+    fn push_response(&mut self, remaining: u32, data: Gather<'_>) -> Flow<bool> {
+        let acknowledged = self.requests_in.position();
+        let header = Header {
+            kind: RESPONSE,
+            acknowledged,
+            length: data.length() as u32,
+            remaining,
+            ..Header::default()
+        };
+        loop {
+            let lane = (&self.region, Lane::Responses, &self.region.ours().responses);
+            self.is_response_blocked = !self.responses_out.push(lane, header, data);
+            if !self.is_response_blocked {
+                self.news = Some(News::Message);
+                return Ok(true);
+            }
+            if !self.hear_responses_consumed()? {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn serve_read(&mut self, header: &Header, port: &mut Port<'_>, moved: &mut bool) -> Flow<bool> {
+        let range = Segment {
+            address: header.address,
+            length: header.remaining,
+            key: header.key,
+        };
+        let memory = port
+            .readable(range)
+            .map_err(|denial| self.deny("read", header, denial))?;
+        if memory.length() > INLINE_BYTES {
+            // So that an empty bulk area is known to be empty, and is used from its warm front.
+            self.hear_responses_consumed()?;
+        }
+        let mut spent = 0;
+        while spent < BUDGET {
+            let left = range.length.checked_sub(self.served_bytes);
+            let left = left.ok_or_else(|| garbled("a read has changed while it was served"))?;
+            let chunk =
+                Gather::from(memory).range(self.served_bytes as usize, chunk_size(range.length));
+            if !self.push_response(left, chunk)? {
+                break;
+            }
+            *moved = true;
+            if chunk.length() == left as usize {
+                if std::mem::take(&mut self.served_bytes) != 0 {
+                    self.stream.note(false);
+                }
+                return Ok(true);
+            }
+            self.served_bytes += chunk.length() as u32;
+            self.stream.note(true);
+            spent += chunk.length();
+        }
+        Ok(false)
+    }
+
+    fn serve_atomic(&mut self, header: &Header, port: &mut Port<'_>) -> Flow<bool> {
+        // It cannot be undone, so its response must have room first.
+        self.is_response_blocked =
+            !self.responses_out.ring.has_room() && !self.hear_responses_consumed()?;
+        if self.is_response_blocked {
+            return Ok(false);
+        }
+        let mut operands = [[0; 8]; 2];
+        Target::from(operands.as_flattened_mut()).copy_from(self.request_payload(header)?);
+        let [first, swap] = operands.map(u64::from_ne_bytes);
+        let atomic = match header.kind {
+            FETCH_ADD => Atomic::FetchAdd(first),
+            _ => Atomic::CompareSwap {
+                compare: first,
+                swap,
+            },
+        };
+        let old = port.atomic(header.key, header.address, atomic);
+        let old = old.map_err(|denial| self.deny("atomic", header, denial))?;
+        self.push_response(8, old.to_ne_bytes().as_slice().into())
+    }
+}
