@@ -104,8 +104,11 @@ impl Tcp {
     /// `place` is the interface or address to listen on.
     pub fn new(place: Option<&str>) -> Result<Self> {
         let type_of_service = settings::TYPE_OF_SERVICE.number().unwrap_or(0);
+        // Programs probe for devices, and such misses are logged quietly. This one is a mistake.
+        let place =
+            Place::find(place).inspect_err(|error| log::warn!("cannot use TCP: {error}"))?;
         let tcp = Self {
-            place: Place::find(place)?,
+            place,
             wants_crc: settings::TCP_CRC.is_on(),
             timeout: settings::TCP_TIMEOUT.seconds(),
             type_of_service: type_of_service.try_into().unwrap_or_else(|_| {
