@@ -3,6 +3,7 @@
 
 const Exclusion exclusions[] = {
     {"keys_follow_no_sequence", VERBS, "the device chooses its keys"},
+    {"rmr_limits_the_range", SOFT_ROCE, "the driver checks the bounds of the LMR, not of the window"},
     {"peer_killed_is_noticed_though_its_child_lives", VERBS,
      "the kernel keeps a connection until the last process that inherited it has gone"},
     {"peer_scribbling_on_shared_memory_harms_only_its_connection", TCP | VERBS, "no memory is shared"},
@@ -10,6 +11,10 @@ const Exclusion exclusions[] = {
      "valgrind's mremap cannot duplicate a mapping"},
     {"cross_process_copy_forbidden_from_the_start", TCP | VERBS, "only shm copies between processes"},
     {"cross_process_copy_forbidden_on_one_side_later", TCP | VERBS, "only shm copies between processes"},
+    {"cross_process_copy_forbidden_from_the_start", VALGRIND, "valgrind has no seccomp"},
+    {"cross_process_copy_forbidden_on_one_side_later", VALGRIND, "valgrind has no seccomp"},
+    {"no_descriptors_fails_an_accept_cleanly", VALGRIND,
+     "valgrind imitates the limit by accepting a caller and closing it"},
     {"cross_process_copy_switched_off", TCP | VERBS, "only shm copies between processes"},
     {"checksums_asked_for_by_one_side", SHM | AUTO | VERBS, "only tcp has optional checksums"},
     {"user_of_another_id_is_turned_away", TCP | AUTO | VERBS, "a network connection has no user"},

@@ -1,5 +1,5 @@
 # make c-tests-build    the C suite, for c-tests/run
-# make test-valgrind    the suite under valgrind, on shm and tcp
+# make test-valgrind    the suite under valgrind, on shm and tcp; `make test` runs a quick share
 # make soak             threads, random sizes and kills: SOAK_MINUTES=1 SOAK_PARAMS="auto lo" CTESTS_SEED=
 
 SOAK_MINUTES ?= 1
@@ -10,7 +10,7 @@ C_TESTS_SOURCES := $(sort $(wildcard c-tests/*.c c-tests/cases/*.c c-tests/suppo
 C_TESTS_HEADERS := $(wildcard c-tests/support/*.h include/dat/*.h include/dat2/*.h)
 C_TESTS_FLAGS := -std=gnu11 -g -Wall -Wextra -Werror -D_GNU_SOURCE -pthread -Iinclude -Ic-tests/support
 
-.PHONY: c-tests-build test-valgrind soak
+.PHONY: c-tests-build test-valgrind test-valgrind-quick soak
 
 c-tests-build: stage $(C_TESTS)/suite-1.2 $(C_TESTS)/suite-2.0
 
@@ -28,6 +28,14 @@ $(eval $(call c_tests_abi,2.0,2,dat2))
 
 test-valgrind: test-deps c-tests-build
 	@CTESTS_VALGRIND=1 tests/tally 'c-tests/run shm' 'c-tests/run "tcp lo"'
+
+EXTRA_TESTS += test-valgrind-quick
+VALGRIND_SHARE := ia_abrupt_close_* misuse_freed_handles random_calls_* race_of_close_* \
+	stream_of_mixed_* no_growth_over_open_cycles rmr_rebind_* srq_resize_*
+
+test-valgrind-quick: test-deps c-tests-build
+	@CTESTS_VALGRIND=1 CTESTS_ABIS=2.0 tests/tally \
+		'set -f; c-tests/run shm $(VALGRIND_SHARE)' 'set -f; c-tests/run "tcp lo" $(VALGRIND_SHARE)'
 
 soak: c-tests-build
 	@CTESTS_SOAK_MINUTES=$(SOAK_MINUTES) CTESTS_SEED=$${CTESTS_SEED:-$$(date +%s)} CTESTS_VERBOSE=1 \

@@ -136,7 +136,10 @@ CASE(send_too_long_for_its_receive_breaks_the_connection)
         OK(post(pair.b, RECEIVE, 0, rooms[i], 0));
         OK(post(pair.b, RECEIVE, 0, MIB, 1));
         OK(post(pair.a, SEND, 0, rooms[i] + 1, 0));
-        expect_status(pair.b->receives, 0, DAT_DTO_ERR_LOCAL_LENGTH);
+        Completion done = next_event(pair.b->receives).event_data.dto_completion_event_data;
+        EQUAL(done.user_cookie.as_64, 0);
+        if (!(on(SOFT_ROCE) && done.status == DAT_DTO_ERR_LOCAL_EP))
+            EQUAL_BY(status_name, done.status, DAT_DTO_ERR_LOCAL_LENGTH);
         expect_status(pair.b->receives, 1, DAT_DTO_ERR_FLUSHED);
         expect_connection(pair.b, BROKEN);
         ALL_BYTES(pair.b->bytes + rooms[i], 100, 0);

@@ -50,25 +50,27 @@ CASE(rmr_opens_a_window_on_local_memory)
     transfer(pair.a, b, WRITE, 30999, 1);
 }
 
-CASE(rmr_limits_range_and_privilege)
+/* Aims 100 bytes at `offset`, through a window of 100 bytes at offset 1000. */
+static void expect_window_refuses(Operation operation, size_t offset, int privileges)
 {
-    static const struct {
-        Operation operation;
-        size_t offset;
-        int privileges;
-    } bad[] = {{WRITE, 999, READ_WRITE},
-               {WRITE, 1001, READ_WRITE},
-               {READ, 1001, READ_WRITE},
-               {WRITE, 1000, DAT_MEM_PRIV_REMOTE_READ_FLAG},
-               {READ, 1000, DAT_MEM_PRIV_REMOTE_WRITE_FLAG}};
-    Pair pair = pair_apart();
-    for (int i = 0; i < COUNT_OF(bad); i++) {
-        trying("access %d", i);
-        ends_connect(pair.a, pair.b);
-        Region view = open_window(pair.b, rmr_new(pair.b->node), 1000, 100, bad[i].privileges);
-        expect_refused(pair.a, pair.b, bad[i].operation, remote_part(&view, bad[i].offset, 100));
-        ALL_BYTES(pair.b->bytes, PAGE, 0);
-    }
+    Pair pair = pair_new();
+    trying("a %s at %zu", operation_names[operation], offset);
+    Region view = open_window(pair.b, rmr_new(pair.b->node), 1000, 100, privileges);
+    expect_refused(pair.a, pair.b, operation, remote_part(&view, offset, 100));
+    ALL_BYTES(pair.b->bytes, PAGE, 0);
+}
+
+CASE(rmr_limits_the_range)
+{
+    expect_window_refuses(WRITE, 999, READ_WRITE);
+    expect_window_refuses(WRITE, 1001, READ_WRITE);
+    expect_window_refuses(READ, 1001, READ_WRITE);
+}
+
+CASE(rmr_limits_the_privileges)
+{
+    expect_window_refuses(WRITE, 1000, DAT_MEM_PRIV_REMOTE_READ_FLAG);
+    expect_window_refuses(READ, 1000, DAT_MEM_PRIV_REMOTE_WRITE_FLAG);
 }
 
 /* Uses a window, lets `revoke` act on it, and checks that its key has stopped working. */

@@ -1,7 +1,12 @@
 /* Adapters and the objects that need no connection. */
 #include "suite.h"
 
+#if __has_include(<valgrind/valgrind.h>)
+#include <valgrind/valgrind.h>
+#endif
+
 static Node *nodes;
+static bool ever_opened;
 static pthread_mutex_t nodes_lock = PTHREAD_MUTEX_INITIALIZER;
 
 Node *node_open(void)
@@ -17,6 +22,7 @@ Node *node_open(void)
            address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6));
     OK(dat_pz_create(node->ia, &node->pz));
     pthread_mutex_lock(&nodes_lock);
+    ever_opened = true;
     node->next = nodes;
     nodes = node;
     pthread_mutex_unlock(&nodes_lock);
@@ -55,6 +61,11 @@ void nodes_disown(void)
     pthread_mutex_init(&nodes_lock, NULL);
     for (Node *node = nodes; node; node = node->next)
         node->inherited = true;
+#ifdef VALGRIND_CLO_CHANGE
+    /* The child cannot free what its parent's adapters and threads hold. Other errors still count. */
+    if (ever_opened)
+        VALGRIND_CLO_CHANGE("--leak-check=no");
+#endif
 }
 
 /*

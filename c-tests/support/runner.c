@@ -59,10 +59,11 @@ static void read_settings(const char *ia_params)
 {
     char word[8] = "";
     sscanf(ia_params, "%7s", word);
-    settings.transport = !strcmp(word, "shm")    ? SHM
-                         : !strcmp(word, "tcp")  ? TCP
-                         : !strcmp(word, "auto") ? AUTO
-                                                 : VERBS;
+    settings.transport = !strcmp(word, "shm")       ? SHM
+                         : !strcmp(word, "tcp")     ? TCP
+                         : !strcmp(word, "auto")    ? AUTO
+                         : !strncmp(word, "rxe", 3) ? VERBS | SOFT_ROCE
+                                                    : VERBS;
     settings.valgrind = number_setting("CTESTS_VALGRIND", 0);
     settings.slow = number_setting("CTESTS_SLOW", settings.valgrind || on(VERBS));
     settings.full = number_setting("CTESTS_FULL", 0);

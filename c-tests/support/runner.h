@@ -14,8 +14,8 @@ void case_register(const char *name, void (*body)(void));
     }                                                              \
     static void case_##name(void)
 
-/* Where the cases run. AUTO reaches its own host by shared memory. */
-enum { SHM = 1, TCP = 2, AUTO = 4, VERBS = 8, VALGRIND = 16 };
+/* Where the cases run. AUTO reaches its own host by shared memory. SOFT_ROCE is also VERBS. */
+enum { SHM = 1, TCP = 2, AUTO = 4, VERBS = 8, SOFT_ROCE = 16, VALGRIND = 32 };
 
 typedef struct {
     int transport;
