@@ -296,21 +296,63 @@ static void rejection_is_an_mpa_reply(void)
     expect_hang_up(stream);
 }
 
-/* Has the adapter call us, and gives the stream after its request. */
-static int be_called(void)
+/* Its streams hold little, so that most of what we have not read is still the sender's. */
+static int new_listener(void)
 {
     struct sockaddr_in address = loopback(0);
-    socklen_t size = sizeof address;
     int listener = socket(AF_INET, SOCK_STREAM, 0);
-    require(bind(listener, (struct sockaddr *)&address, size) == 0 && listen(listener, 1) == 0 &&
-                getsockname(listener, (struct sockaddr *)&address, &size) == 0,
-            "cannot listen");
+    setsockopt(listener, SOL_SOCKET, SO_RCVBUF, &(int){4096}, sizeof(int));
+    require(bind(listener, (struct sockaddr *)&address, sizeof address) == 0 && listen(listener, 1) == 0, "cannot listen");
+    return listener;
+}
+
+static void have_adapter_call(int listener)
+{
+    struct sockaddr_in address;
+    require(getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}) == 0, "cannot find the port");
     CHECK(dat_ep_connect(ep, (struct sockaddr *)&address, ntohs(address.sin_port), TIMEOUT_US, 0, NULL,
                          DAT_QOS_BEST_EFFORT, DAT_CONNECT_DEFAULT_FLAG));
+}
+
+/* Gives the stream after the request. */
+static int take_call(int listener)
+{
     int stream = accept(listener, NULL, NULL);
     const struct frame *request = expect_startup(stream, "MPA ID Req Frame");
     require(request->bytes[17] == 2 && get(request, 20, 2) & PEER_TO_PEER, "the request");
     return stream;
+}
+
+static int be_called(void)
+{
+    int listener = new_listener();
+    have_adapter_call(listener);
+    return take_call(listener);
+}
+
+/* What we send would reset a closed socket, and so destroy the rest of the message. */
+static void sender_that_exits_loses_nothing(void)
+{
+    enum { LENGTH = 20000 };
+    int listener = new_listener(), exiting[2];
+    require(pipe(exiting) == 0, "cannot make a pipe");
+    if (fork() == 0) {
+        open_adapter();
+        have_adapter_call(listener);
+        await(node.connections, DAT_CONNECTION_EVENT_ESTABLISHED);
+        post_send(ep, part_of(&open_area, memory[0], LENGTH), 0);
+        await_status(node.sends, DAT_DTO_SUCCESS);
+        close(exiting[1]);
+        exit(0);
+    }
+    close(exiting[1]);
+    int stream = take_call(listener);
+    send_startup(stream, "Rep", 0, 1, 0, 0);
+    require(read(exiting[0], &(char){0}, 1) == 0, "the pipe has data");
+    usleep(100000);
+    send_frame(stream, tagged(WRITE, 0, 0));
+    for (size_t length = 0; length < LENGTH;) length += expect_frame(stream, SEND)->size - 20;
+    expect_hang_up(stream);
 }
 
 static void listener_that_wants_a_write_and_crcs(void)
@@ -411,7 +453,8 @@ static void flood_meets_back_pressure(void)
     X(wrong_crc) X(response_too_long) X(response_too_short) X(response_at_the_wrong_address) \
     X(more_reads_than_agreed) X(terminate_fails_the_read) X(every_operation) X(reads_keep_to_the_agreed_depth) \
     X(revision_1_caller_sends_first) X(rejection_is_an_mpa_reply) X(listener_that_wants_a_write_and_crcs) \
-    X(listener_that_talks_nonsense) X(peer_that_hangs_up_within_a_frame) X(flood_meets_back_pressure)
+    X(listener_that_talks_nonsense) X(peer_that_hangs_up_within_a_frame) X(flood_meets_back_pressure) \
+    X(sender_that_exits_loses_nothing)
 
 /* These wait out a time limit, which is shortened for them. */
 #define SLOW_CASES(X) \

@@ -206,10 +206,6 @@ impl Node {
             }
         }
     }
-
-    pub fn ending(&self) -> Option<Ending> {
-        self.end.as_ref().map(|end| end.ending)
-    }
 }
 
 /// So that every operation also gathers or scatters.

@@ -31,6 +31,12 @@ fn pattern(length: usize, side: usize) -> Vec<u8> {
     bytes
 }
 
+impl Node {
+    fn ending(&self) -> Option<Ending> {
+        self.end.as_ref().map(|end| end.ending)
+    }
+}
+
 struct Pair {
     nodes: [Node; 2],
     /// All of each node's memory.
