@@ -1,5 +1,5 @@
 # make deb            a Debian package in build/, which coexists with libdapl2
-# make test-dat-info  dat-info, on shm, tcp and verbs
+# make test-dat-info  dat-info, on shm, tcp and verbs, and the log
 # make test-install   a fresh clone's installation, pkg-config, uninstall and the package
 
 EXTRA_TESTS += test-dat-info test-install
@@ -22,8 +22,9 @@ build/dat-info/provider%.so: abi/tests/mock_provider.c abi/tests/abi_test.h
 	@mkdir -p $(@D)
 	@$(C_PROGRAM) -O0 -shared -fPIC -Iinclude -DDAT$*
 
-test-dat-info: test-deps stage $(DAT_INFO_MOCKS)
-	@tests/tally 'tests/dat-info/run host' $(if $(filter verbs,$(TRANSPORTS)),'tests/dat-info/run verbs')
+test-dat-info: test-deps stage build/examples/hello $(DAT_INFO_MOCKS)
+	@tests/tally 'tests/dat-info/run host' 'tests/dat-info/logging shm' 'tests/dat-info/logging tcp' \
+		$(if $(filter verbs,$(TRANSPORTS)),'tests/dat-info/run verbs')
 
 test-install: test-deps package-deps stage
 	+@CARGO_TARGET_DIR="$(abspath $(CARGO_TARGET_DIR))" tests/install/run

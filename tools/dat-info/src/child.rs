@@ -95,8 +95,8 @@ impl Launcher {
         Ok((serde_json::from_slice(&answer).map_err(garbled)?, log))
     }
 
-    /// Has dat-perf move and verify data between two processes.
-    pub fn transfer(&self, name: &str, tests: &[&str], dat_conf: &str) -> Result<(), Mishap> {
+    /// Has dat-perf move and verify data between two processes. Returns the last lines logged.
+    pub fn transfer(&self, name: &str, tests: &[&str], dat_conf: &str) -> Result<String, Mishap> {
         let mut command = Command::new(self.program.with_file_name("dat-perf"));
         command
             .arg(format!("--adapter={name}"))
@@ -104,7 +104,7 @@ impl Launcher {
             .args(["--sizes=8,64K", "--iterations=4", "--window=4"])
             .args(["--blocking", "--no-pin"])
             .args(tests);
-        self.run(command, dat_conf, "warn").map(drop)
+        self.run(command, dat_conf, "warn").map(|(_, log)| log)
     }
 
     fn run(

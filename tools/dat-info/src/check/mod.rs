@@ -93,7 +93,13 @@ fn transfers(survey: &Survey, launcher: &Launcher, found: &mut Findings) {
                 .transfer(name, tests, &line(&entry))
                 .map_err(Mishap::cause)
         }) {
-            Ok(()) => {
+            Ok(log) => {
+                // Such as a setting whose value makes no sense. Other providers chatter when all is well.
+                if adapter.is_ours && !log.is_empty() {
+                    let fix = "mend what it names; `dat-info --env` explains the settings";
+                    let message = format!("{name} logs: {}", std::mem::take(log));
+                    found.add(Severity::Warning, "log-line", message, fix);
+                }
                 let moved = tests.join(", ").replace("-bw", "");
                 found.ok(
                     "transfer",
