@@ -40,7 +40,7 @@ pub fn next_serial() -> u64 {
 }
 
 /// The lock of an open IA.
-pub struct Locked(Guard<'static, Option<State>>);
+pub struct Locked(Guard<Option<State>>);
 
 /// A way back to an IA after letting go of its lock.
 #[derive(Clone, Copy)]
@@ -51,9 +51,17 @@ pub struct Unlocked {
 
 impl Adapter {
     #[inline(always)]
-    pub fn lock(&'static self) -> Option<Locked> {
+    fn lock(&'static self) -> Option<Locked> {
         let guard = self.state.lock();
         guard.is_some().then_some(Locked(guard))
+    }
+
+    /// # Safety
+    /// The IA is open if `is_still_ours` holds under the lock.
+    #[inline(always)]
+    pub unsafe fn lock_if(&'static self, is_still_ours: impl FnOnce() -> bool) -> Option<Locked> {
+        let guard = self.state.lock();
+        is_still_ours().then(|| Locked(guard))
     }
 
     pub fn open(&'static self, state: State) -> Locked {

@@ -81,39 +81,39 @@ impl EvdCounters {
     }
 }
 
-#[derive(Clone, Copy, Default)]
-pub(super) struct Tally {
-    operations: u64,
-    bytes: u64,
-}
-
-impl Tally {
-    #[inline(always)]
-    pub fn add(&mut self, bytes: u64) {
-        self.operations += 1;
-        self.bytes = self.bytes.wrapping_add(bytes);
-    }
-}
+/// After the places of the operations comes one for receives as they are posted.
+const POSTED_RECEIVES: usize = Operation::COUNT;
 
 #[derive(Default)]
 pub(super) struct EpCounters {
-    pub posted_receives: Tally,
     /// Requests when they are posted, and receives when they succeed.
-    by_operation: [Tally; Operation::COUNT],
+    operations: [u64; Operation::COUNT + 1],
+    bytes: [u64; Operation::COUNT + 1],
     pub connects: u64,
     pub disconnects: u64,
 }
 
 impl EpCounters {
     #[inline(always)]
-    pub fn of(&mut self, operation: Operation) -> &mut Tally {
-        &mut self.by_operation[operation as usize]
+    fn add(&mut self, place: usize, bytes: u64) {
+        self.operations[place] += 1;
+        self.bytes[place] = self.bytes[place].wrapping_add(bytes);
+    }
+
+    #[inline(always)]
+    pub fn count(&mut self, operation: Operation, bytes: u32) {
+        self.add(operation as usize, bytes.into());
+    }
+
+    #[inline(always)]
+    pub fn count_posted_receive(&mut self, capacity: u64) {
+        self.add(POSTED_RECEIVES, capacity);
     }
 
     /// Each cell with its number in the header. Cells with one number add up.
     fn cells(&mut self) -> Vec<(usize, &mut u64)> {
-        /// In the order of `Operation`: the number of the count, and whether the bytes come next.
-        const NUMBERS: [Option<(usize, bool)>; Operation::COUNT] = [
+        /// For each place: the number of the count, and whether the bytes come next.
+        const NUMBERS: [Option<(usize, bool)>; Operation::COUNT + 1] = [
             Some((2, true)),
             Some((2, true)),
             Some((8, true)),
@@ -125,13 +125,14 @@ impl EpCounters {
             Some((16, true)),
             Some((16, true)),
             Some((22, true)),
+            Some((6, true)),
         ];
         let mut cells = vec![(0, &mut self.connects), (1, &mut self.disconnects)];
-        let tallies = NUMBERS.into_iter().zip(&mut self.by_operation);
-        for (numbers, tally) in tallies.chain([(Some((6, true)), &mut self.posted_receives)]) {
+        let tallies = self.operations.iter_mut().zip(&mut self.bytes);
+        for (numbers, (operations, bytes)) in NUMBERS.into_iter().zip(tallies) {
             if let Some((number, has_bytes)) = numbers {
-                cells.push((number, &mut tally.operations));
-                cells.extend(has_bytes.then_some((number + 1, &mut tally.bytes)));
+                cells.push((number, operations));
+                cells.extend(has_bytes.then_some((number + 1, bytes)));
             }
         }
         cells

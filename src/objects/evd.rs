@@ -1,6 +1,5 @@
 //! Event dispatchers.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,8 +12,9 @@ use super::{CnoId, Handle, HandleKind, Objects, within};
 use crate::error::{Detail, Error, Kind, Result};
 use crate::os::wakeup::monotonic_nanoseconds;
 use crate::transport::Refusal;
+use crate::transport::fifo::Fifo;
 use crate::transport::id::QueueId;
-use crate::transport::work::Completion;
+use crate::transport::work::Operation;
 
 /// Many programs never read their async EVD, so it must not grow without end.
 const MAX_UNREAD_ASYNC_EVENTS: usize = 1 << 16;
@@ -33,7 +33,7 @@ bitflags::bitflags! {
 }
 
 pub(super) struct Evd {
-    events: VecDeque<Event>,
+    events: Fifo<Event>,
     /// What the program asked for. The queue grows past it rather than lose an event.
     length: u32,
     /// Whether a new event needs more than queueing: there is a waiter, a CNO or a clock.
@@ -77,6 +77,38 @@ impl Evd {
         self.cno.is_some() && self.is_enabled
     }
 
+    #[inline(always)]
+    pub fn is_observed(&self) -> bool {
+        self.is_observed
+    }
+
+    /// Queues an event, unless it needs a timestamp or more room.
+    #[inline(always)]
+    pub fn try_post(&mut self, event: Event) -> bool {
+        let is_simple = self.events.has_room() && !self.is_full() && self.clock.is_none();
+        if is_simple {
+            self.events.push_back(event);
+        }
+        is_simple
+    }
+
+    #[inline(always)]
+    fn pop_success(&mut self, receiver: impl Receiver) -> bool {
+        let Some(&Event::Success {
+            ep,
+            cookie,
+            length,
+            operation,
+        }) = self.events.front()
+        else {
+            return false;
+        };
+        self.events.pop_front();
+        receiver.take_success(ep, cookie, length, operation);
+        true
+    }
+
+    #[inline(always)]
     pub fn is_full(&self) -> bool {
         self.events.len() >= self.length as usize
     }
@@ -86,10 +118,11 @@ impl Evd {
     }
 }
 
-/// Takes the event of a dequeue or a wait, under the IA's lock. A transfer's is not copied first.
-pub trait Receiver {
-    fn transfer(self, ep: Handle, completion: &Completion, clock: Option<Clock>);
-    fn other(self, event: Event);
+/// Takes the event of a dequeue or a wait, under the IA's lock.
+pub trait Receiver: Copy {
+    /// An `Event::Success`, which is the hot path.
+    fn take_success(self, ep: Handle, cookie: u64, length: u32, operation: Operation);
+    fn take(self, event: Event);
 }
 
 /// What a dequeue or a wait found.
@@ -213,26 +246,11 @@ impl Objects {
         }
     }
 
-    #[inline(always)]
-    fn pop_event(&mut self, id: QueueId, receiver: impl Receiver) -> bool {
-        let events = &mut self.evds[id].events;
-        match events.front() {
-            None => return false,
-            Some(Event::Transfer {
-                ep,
-                completion,
-                clock,
-            }) => receiver.transfer(*ep, completion, *clock),
-            Some(_) => receiver.other(self.complete_front(id)),
-        }
-        self.evds[id].events.pop_front();
-        true
-    }
-
-    /// Private data is looked up only now, since the EP may have been freed while its event waited.
     #[inline(never)]
-    fn complete_front(&mut self, id: QueueId) -> Event {
-        let mut event = self.evds[id].events[0];
+    fn pop_event(&mut self, id: QueueId, receiver: impl Receiver) {
+        let Some(mut event) = self.evds[id].events.pop_front() else {
+            return;
+        };
         if let Event::Connection {
             ep,
             private_data,
@@ -240,9 +258,10 @@ impl Objects {
             ..
         } = &mut event
         {
+            // Looked up only now, since the EP may have been freed while the event was queued.
             *private_data = self.private_data_of(*ep, private_data_length);
         }
-        event
+        receiver.take(event);
     }
 
     fn private_data_of(&mut self, ep: Handle, length: &mut u32) -> usize {
@@ -281,7 +300,7 @@ impl State {
             self.transport.create_queue(id, length)?;
         }
         self.objects.evds.add(Evd {
-            events: VecDeque::with_capacity(length.min(64) as usize),
+            events: Fifo::default(),
             length,
             is_observed: false,
             waiter: None,
@@ -381,7 +400,7 @@ pub fn free(handle: Handle) -> Result<()> {
     }
     ia.attach_cno(id, None);
     let evd = ia.objects.evds.take(id);
-    for event in &evd.events {
+    for event in evd.events.iter() {
         if let Event::Request { cr, .. } = event
             && let Some(request) = ia.objects.issuer.find(*cr, HandleKind::Cr)
         {
@@ -516,7 +535,7 @@ fn is_unwaitable() -> Error {
 #[inline(always)]
 pub fn dequeue(handle: Handle, receiver: impl Receiver) -> Result<Found> {
     let (mut ia, id) = handle.lock(HandleKind::Evd)?;
-    let evd = &mut ia.objects.evds[id];
+    let mut evd = &mut ia.objects.evds[id];
     if evd.waiter.is_some() {
         return Err(has_waiter());
     }
@@ -525,17 +544,19 @@ pub fn dequeue(handle: Handle, receiver: impl Receiver) -> Result<Found> {
         evd.counters.count(EvdCounter::DequeuePoll);
         let queue = evd.queue;
         ia.poll(queue);
+        evd = &mut ia.objects.evds[id];
+        if evd.events.is_empty() {
+            evd.counters.count(EvdCounter::DequeueNotFound);
+            let is_bare = queue.is_some();
+            ia.leave_empty_handed();
+            return Ok(Found::Nothing { is_bare });
+        }
     }
-    let is_found = ia.objects.pop_event(id, receiver);
-    let evd = &mut ia.objects.evds[id];
-    if is_found {
-        evd.counters.count(EvdCounter::DequeueFound);
-        return Ok(Found::Event);
+    evd.counters.count(EvdCounter::DequeueFound);
+    if !evd.pop_success(receiver) {
+        ia.objects.pop_event(id, receiver);
     }
-    evd.counters.count(EvdCounter::DequeueNotFound);
-    let is_bare = evd.queue.is_some();
-    ia.leave_empty_handed();
-    Ok(Found::Nothing { is_bare })
+    Ok(Found::Event)
 }
 
 struct EvdWait(QueueId);
@@ -604,11 +625,13 @@ pub fn wait(
             return Err(is_unwaitable());
         }
     }
-    let is_found = is_met(&ia.objects.evds[id]) && ia.objects.pop_event(id, receiver);
-    let evd = &ia.objects.evds[id];
+    let evd = &mut ia.objects.evds[id];
     let left = evd.events.len() as u32;
-    if is_found {
-        return Ok((Found::Event, left));
+    if is_met(evd) {
+        if !evd.pop_success(receiver) {
+            ia.objects.pop_event(id, receiver);
+        }
+        return Ok((Found::Event, left - 1));
     }
     let is_bare = evd.queue.is_some() && evd.cno.is_none();
     ia.leave_empty_handed();

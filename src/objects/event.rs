@@ -2,10 +2,17 @@
 
 use super::Handle;
 use crate::transport::Ending;
-use crate::transport::work::Completion;
+use crate::transport::work::{Completion, Operation};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Event {
+    /// The commonest `Transfer`, in short: an ordinary operation's, with no timestamp and no SRQ.
+    Success {
+        ep: Handle,
+        cookie: u64,
+        length: u32,
+        operation: Operation,
+    },
     /// Any operation but a bind.
     Transfer {
         ep: Handle,

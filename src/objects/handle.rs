@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
@@ -76,15 +76,28 @@ impl HandleKind {
 #[repr(C, align(32))]
 struct Slot {
     provider_table: AtomicUsize,
-    /// Null while the slot is free.
-    adapter: AtomicPtr<Adapter>,
-    kind: AtomicU32,
+    /// The address of the object's `Adapter`, plus its kind. 0 while the slot is free.
+    owner: AtomicUsize,
     index: AtomicU32,
     context: AtomicU64,
 }
 
+const KIND_BITS: usize = align_of::<Adapter>() - 1;
+
+impl HandleKind {
+    /// Never 0, so that a free slot is of no kind.
+    #[inline(always)]
+    fn tag(self) -> usize {
+        self as usize + 1
+    }
+
+    fn of_owner(owner: usize) -> Option<Self> {
+        Some(Self::ALL.get((owner & KIND_BITS).checked_sub(1)?)?.0)
+    }
+}
+
 static BASE: AtomicUsize = AtomicUsize::new(0);
-/// The bytes of the slots that have ever been given out.
+/// How many slots have ever been given out.
 static USED: AtomicUsize = AtomicUsize::new(0);
 static STOCK: Mutex<Stock> = Mutex::new(Stock {
     slots: VecDeque::new(),
@@ -104,7 +117,7 @@ fn stock() -> MutexGuard<'static, Stock> {
 impl Stock {
     fn take_slot(&mut self) -> Result<Handle> {
         let used = USED.load(Relaxed);
-        let is_full = used == CAPACITY * size_of::<Slot>();
+        let is_full = used == CAPACITY;
         if (self.slots.len() > QUARANTINE || is_full)
             && let Some(oldest) = self.slots.pop_front()
         {
@@ -114,8 +127,9 @@ impl Stock {
             let cause = format!("this process already has {CAPACITY} DAT objects");
             return Err(Error::exhausted(Detail::ResourceMemory, cause));
         }
-        let address = base()? + used;
-        if used.is_multiple_of(STEP_BYTES) {
+        let offset = used * size_of::<Slot>();
+        let address = base()? + offset;
+        if offset.is_multiple_of(STEP_BYTES) {
             // SAFETY: the step lies in our reservation, past every slot in use.
             unsafe {
                 mprotect(
@@ -126,7 +140,7 @@ impl Stock {
             }
             .map_err(|error| Error::system("grow the handle table", error))?;
         }
-        USED.store(used + size_of::<Slot>(), Release);
+        USED.store(used + 1, Release);
         Ok(Handle(address))
     }
 }
@@ -172,31 +186,42 @@ impl Handle {
     #[inline(always)]
     fn slot(self) -> Option<&'static Slot> {
         let used = USED.load(Acquire);
-        let is_slot = self.0.wrapping_sub(BASE.load(Relaxed)) < used
-            && self.0.is_multiple_of(size_of::<Slot>());
-        // SAFETY: slots below `USED` stay mapped for ever, and any bits are valid for atomics.
-        is_slot.then(|| unsafe { &*(self.0 as *const Slot) })
+        // Rotating makes a misaligned address a huge index.
+        let index = self
+            .0
+            .wrapping_sub(BASE.load(Relaxed))
+            .rotate_right(size_of::<Slot>().ilog2());
+        // SAFETY: the first `USED` slots stay mapped for ever, and any bits are valid for atomics.
+        (index < used).then(|| unsafe { &*(self.0 as *const Slot) })
     }
 
-    /// Locks the IA of a live handle of any kind.
+    /// Locks the IA of a live handle, if its kind's tag passes.
     #[inline(always)]
-    fn lock_slot(self) -> Option<(Locked, &'static Slot)> {
+    fn lock_slot_if(self, passes: impl FnOnce(usize) -> bool) -> Option<(Locked, &'static Slot)> {
         let slot = self.slot()?;
-        // SAFETY: the pointer is null or from a `&'static Adapter`.
-        let adapter = unsafe { slot.adapter.load(Acquire).as_ref() }?;
-        let locked = adapter.lock()?;
-        // The object may have been freed while we waited.
-        std::ptr::eq(slot.adapter.load(Relaxed), adapter).then_some((locked, slot))
+        let owner = slot.owner.load(Acquire);
+        let tag = owner & KIND_BITS;
+        if tag == 0 || !passes(tag) {
+            return None;
+        }
+        // SAFETY: with a tag, the rest is from a `&'static Adapter`. An IA frees its handles under
+        // its lock before it closes, so it is open if the slot is still its own.
+        let locked = unsafe {
+            (*((owner - tag) as *const Adapter)).lock_if(|| slot.owner.load(Relaxed) == owner)
+        };
+        Some((locked?, slot))
+    }
+
+    fn lock_slot(self) -> Option<(Locked, &'static Slot)> {
+        self.lock_slot_if(|_| true)
     }
 
     /// Locks the object's IA, and gives the object's id.
     #[inline(always)]
     pub(super) fn lock<I: Id>(self, kind: HandleKind) -> Result<(Locked, I)> {
-        match self.lock_slot() {
-            Some((locked, slot)) if slot.kind.load(Relaxed) == kind as u32 => {
-                Ok((locked, I::from_index(slot.index.load(Relaxed) as usize)))
-            }
-            _ => Err(self.refuse(kind, kind.detail())),
+        match self.lock_slot_if(|tag| tag == kind.tag()) {
+            Some((locked, slot)) => Ok((locked, I::from_index(slot.index.load(Relaxed) as usize))),
+            None => Err(self.refuse(kind, kind.detail())),
         }
     }
 
@@ -208,7 +233,8 @@ impl Handle {
     /// Locks the IA of an object of any kind, and gives the object's kind and index.
     pub(super) fn lock_any(self) -> Result<(Locked, HandleKind, usize)> {
         let (locked, slot) = self.lock_slot().ok_or_else(|| self.refuse_any())?;
-        let kind = HandleKind::ALL[slot.kind.load(Relaxed) as usize].0;
+        let kind =
+            HandleKind::of_owner(slot.owner.load(Relaxed)).ok_or_else(|| self.refuse_any())?;
         Ok((locked, kind, slot.index.load(Relaxed) as usize))
     }
 
@@ -233,16 +259,14 @@ impl Handle {
     }
 
     fn describe(self) -> String {
-        match self.slot() {
+        match self
+            .slot()
+            .map(|slot| HandleKind::of_owner(slot.owner.load(Relaxed)))
+        {
             None if self.is_null() => "the handle is null".into(),
             None => format!("{self:?} is not a handle of this provider"),
-            Some(slot) if slot.adapter.load(Relaxed).is_null() => {
-                format!("{self:?} has been freed, or was inherited through fork")
-            }
-            Some(slot) => format!(
-                "{self:?} is a live {}",
-                HandleKind::ALL[slot.kind.load(Relaxed) as usize].2
-            ),
+            Some(None) => format!("{self:?} has been freed, or was inherited through fork"),
+            Some(Some(kind)) => format!("{self:?} is a live {}", kind.name()),
         }
     }
 }
@@ -294,22 +318,23 @@ impl Issuer {
         stock().adapters.push(self.adapter);
     }
 
+    fn owner(self, kind: HandleKind) -> usize {
+        std::ptr::from_ref(self.adapter) as usize + kind.tag()
+    }
+
     pub fn issue(self, kind: HandleKind, id: impl Id) -> Result<Issued> {
         let handle = stock().take_slot()?;
         let slot = handle.slot().expect("a slot from stock is in the table");
         slot.provider_table.store(self.provider_table, Relaxed);
-        slot.kind.store(kind as u32, Relaxed);
         slot.index.store(id.index() as u32, Relaxed);
         slot.context.store(0, Relaxed);
-        slot.adapter
-            .store(std::ptr::from_ref(self.adapter).cast_mut(), Release);
+        slot.owner.store(self.owner(kind), Release);
         Ok(Issued(handle))
     }
 
     pub fn find<I: Id>(self, handle: Handle, kind: HandleKind) -> Option<I> {
         let slot = handle.slot()?;
-        let matches = std::ptr::eq(slot.adapter.load(Acquire), self.adapter)
-            && slot.kind.load(Relaxed) == kind as u32;
+        let matches = slot.owner.load(Acquire) == self.owner(kind);
         matches.then(|| I::from_index(slot.index.load(Relaxed) as usize))
     }
 
@@ -338,7 +363,7 @@ impl Issued {
 impl Drop for Issued {
     fn drop(&mut self) {
         if let Some(slot) = self.0.slot() {
-            slot.adapter.store(std::ptr::null_mut(), Release);
+            slot.owner.store(0, Release);
             stock().slots.push_back(self.0);
         }
     }
@@ -362,11 +387,11 @@ extern "C" fn in_child() {
         stock.adapters.clear();
     }
     let base = BASE.load(Relaxed);
-    for address in (base..base + USED.load(Relaxed)).step_by(size_of::<Slot>()) {
-        if let Some(slot) = Handle(address).slot()
-            && !slot.adapter.load(Relaxed).is_null()
+    for index in 0..USED.load(Relaxed) {
+        if let Some(slot) = Handle(base + index * size_of::<Slot>()).slot()
+            && slot.owner.load(Relaxed) != 0
         {
-            slot.adapter.store(std::ptr::null_mut(), Relaxed);
+            slot.owner.store(0, Relaxed);
         }
     }
 }

@@ -75,7 +75,7 @@ pub fn receive(
         .post_receive(id, cookie, quiet, segments, &mut ia.objects)?;
     let ep = &mut ia.objects.endpoints[id];
     ep.has_posted_receives = true;
-    ep.counters.posted_receives.add(capacity);
+    ep.counters.count_posted_receive(capacity);
     if ep.has_watermark {
         ia.apply_watermarks(id);
     }
@@ -95,7 +95,8 @@ impl State {
         let (EpState::Connected, Some(send_segments)) = (ep.state, ep.send_segments) else {
             return self.request_unusually(id, work.cookie, work.operation);
         };
-        let limit = match work.operation {
+        let operation = work.operation;
+        let limit = match operation {
             Operation::Send => send_segments,
             Operation::Write => ep.rdma_segments,
             Operation::Read => ep.rdma_segments.min(self.limits.read_segments),
@@ -106,10 +107,7 @@ impl State {
         let length = self
             .transport
             .post(id, &work, segments, &mut self.objects)?;
-        self.objects.endpoints[id]
-            .counters
-            .of(work.operation)
-            .add(length.into());
+        self.objects.endpoints[id].counters.count(operation, length);
         Ok(())
     }
 

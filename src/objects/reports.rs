@@ -33,6 +33,22 @@ impl Objects {
         }
     }
 
+    #[inline(never)]
+    fn succeeded_unusually(
+        &mut self,
+        id: EndpointId,
+        cookie: u64,
+        operation: Operation,
+        length: u32,
+    ) {
+        self.completed(id, &Completion::success(cookie, operation, length, false));
+    }
+
+    #[inline(never)]
+    fn notify_out_of_line(&mut self, evd: QueueId) {
+        self.notify(evd);
+    }
+
     /// The bookkeeping that an ordinary receive does not need.
     #[inline(never)]
     fn note_receive(&mut self, id: EndpointId, completion: &Completion) {
@@ -78,16 +94,14 @@ impl Objects {
 }
 
 impl Reporter for Objects {
-    #[inline]
+    #[inline(never)]
     fn completed(&mut self, id: EndpointId, completion: &Completion) {
         let ep = &mut self.endpoints[id];
         let handle = ep.handle.get();
         let evd = if completion.operation.is_receive() {
             let evd = ep.receive_evd;
             if completion.status == Status::Success {
-                ep.counters
-                    .of(completion.operation)
-                    .add(completion.length.into());
+                ep.counters.count(completion.operation, completion.length);
             }
             if ep.srq.is_some() || completion.operation == Operation::ReceiveInvalidate {
                 self.note_receive(id, completion);
@@ -108,8 +122,35 @@ impl Reporter for Objects {
         }
     }
 
+    fn succeeded(&mut self, id: EndpointId, cookie: u64, operation: Operation, length: u32) {
+        let ep = &mut self.endpoints[id];
+        let is_receive = operation == Operation::Receive;
+        let evd = if is_receive {
+            ep.receive_evd.filter(|_| ep.srq.is_none())
+        } else {
+            ep.request_evd
+        };
+        let event = Event::Success {
+            ep: ep.handle.get(),
+            cookie,
+            length,
+            operation,
+        };
+        match evd {
+            Some(evd) if self.evds[evd].try_post(event) => {
+                if is_receive {
+                    ep.counters.count(Operation::Receive, length);
+                }
+                if self.evds[evd].is_observed() {
+                    self.notify_out_of_line(evd);
+                }
+            }
+            _ => self.succeeded_unusually(id, cookie, operation, length),
+        }
+    }
+
     fn solicited(&mut self, queue: QueueId) {
-        self.notify(queue);
+        self.notify_out_of_line(queue);
     }
 
     fn offered(

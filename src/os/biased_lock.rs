@@ -7,6 +7,7 @@
 //! kernel run one on every core of the process.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, compiler_fence};
@@ -74,30 +75,30 @@ pub struct BiasedLock<T> {
     favourite: AtomicPtr<Seat>,
     queued: AtomicU32,
     mutex: Mutex<History>,
+    /// The mutex's guard, kept here so that ours fits in two registers.
+    held: UnsafeCell<Option<MutexGuard<'static, History>>>,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: `value` is reached only through a guard, and there is one guard at a time.
+// SAFETY: `value` is reached only through a guard, and there is one guard at a time. `held` is
+// touched only by the thread that holds the mutex.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
-pub struct Guard<'a, T> {
-    lock: &'a BiasedLock<T>,
-    _held: Held<'a>,
+pub struct Guard<T: 'static> {
+    lock: &'static BiasedLock<T>,
+    /// Without one, this guard holds the mutex.
+    seat: Option<&'static Seat>,
+    stays_on_its_thread: PhantomData<*mut T>,
 }
 
-/// Dropping either lets go of the lock.
-#[expect(dead_code)]
-enum Held<'a> {
-    AsFavourite(Inside),
-    ByMutex(MutexGuard<'a, History>),
-}
-
-struct Inside(&'static Seat);
-
-impl Drop for Inside {
+impl<T> Drop for Guard<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.is_inside.store(false, Release);
+        match self.seat {
+            Some(seat) => seat.is_inside.store(false, Release),
+            // SAFETY: this guard came from `lock_mutex`.
+            None => unsafe { self.lock.unlock_mutex() },
+        }
     }
 }
 
@@ -107,6 +108,7 @@ impl<T: Default> Default for BiasedLock<T> {
             favourite: AtomicPtr::new(std::ptr::from_ref(&NOBODY).cast_mut()),
             queued: AtomicU32::new(0),
             mutex: Mutex::default(),
+            held: UnsafeCell::new(None),
             value: UnsafeCell::default(),
         }
     }
@@ -126,19 +128,24 @@ impl<T> BiasedLock<T> {
 
     /// A thread must not take the lock while it holds it.
     #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, T> {
-        let guard = |held| Guard { lock: self, _held: held };
+    pub fn lock(&'static self) -> Guard<T> {
+        let guard = |seat| Guard {
+            lock: self,
+            seat,
+            stays_on_its_thread: PhantomData,
+        };
         let seat = self.favourite();
         if seat.thread == this_thread() {
             seat.is_inside.store(true, Relaxed);
-            let inside = Inside(seat);
             // With the other's membarrier, either it sees our flag or we see that we are deposed.
             compiler_fence(SeqCst);
             if std::ptr::eq(self.favourite(), seat) {
-                return guard(Held::AsFavourite(inside));
+                return guard(Some(seat));
             }
+            seat.is_inside.store(false, Release);
         }
-        guard(Held::ByMutex(self.lock_mutex()))
+        self.lock_mutex();
+        guard(None)
     }
 
     /// Whether a thread is waiting for the lock, so that one that polls should step aside.
@@ -147,8 +154,9 @@ impl<T> BiasedLock<T> {
         self.queued.load(Relaxed) != 0
     }
 
+    #[cold]
     #[inline(never)]
-    fn lock_mutex(&self) -> MutexGuard<'_, History> {
+    fn lock_mutex(&'static self) {
         let mut history = self
             .mutex
             .try_lock()
@@ -170,7 +178,18 @@ impl<T> BiasedLock<T> {
         {
             self.set_favourite(seat);
         }
-        history
+        // SAFETY: we hold the mutex.
+        unsafe { *self.held.get() = Some(history) };
+    }
+
+    /// # Safety
+    /// This thread holds the mutex.
+    #[cold]
+    #[inline(never)]
+    unsafe fn unlock_mutex(&self) {
+        // SAFETY: the caller's promise. The cell is left alone from the moment the mutex is free.
+        let held = unsafe { (*self.held.get()).take() };
+        drop(held);
     }
 
     #[cold]
@@ -217,7 +236,7 @@ impl History {
     }
 }
 
-impl<T> Deref for Guard<'_, T> {
+impl<T> Deref for Guard<T> {
     type Target = T;
 
     #[inline(always)]
@@ -227,7 +246,7 @@ impl<T> Deref for Guard<'_, T> {
     }
 }
 
-impl<T> DerefMut for Guard<'_, T> {
+impl<T> DerefMut for Guard<T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: this is the only guard.
@@ -245,13 +264,13 @@ mod tests {
         const BURSTS: u64 = 100;
         const TURNS: u64 = 3 * TURNS_TO_BE_FAVOURED as u64;
         enable();
-        let lock = BiasedLock::<(u64, u64)>::default();
+        let lock: &BiasedLock<(u64, u64)> = Box::leak(Box::default());
         std::thread::scope(|scope| {
             for _ in 0..THREADS {
                 scope.spawn(|| {
                     for turn in 0..BURSTS * TURNS {
                         let mut guard = lock.lock();
-                        let is_favoured = matches!(guard._held, Held::AsFavourite(_));
+                        let is_favoured = guard.seat.is_some();
                         let (turns, favoured) = std::hint::black_box(*guard);
                         *guard = (turns + 1, favoured + u64::from(is_favoured));
                         drop(guard);

@@ -46,7 +46,8 @@ ids! {
 /// Values under ids that someone else chose, and keeps small.
 #[derive(Debug)]
 pub struct IdMap<I, T> {
-    entries: Vec<Option<T>>,
+    /// Boxed, so that a lookup needs no multiplication and no tag.
+    entries: Vec<Option<Box<T>>>,
     id: PhantomData<I>,
 }
 
@@ -64,26 +65,26 @@ impl<I: Id, T> IdMap<I, T> {
         if self.entries.len() <= id.index() {
             self.entries.resize_with(id.index() + 1, || None);
         }
-        self.entries[id.index()] = Some(value);
+        self.entries[id.index()] = Some(Box::new(value));
     }
 
     pub fn remove(&mut self, id: I) -> Option<T> {
-        self.entries.get_mut(id.index())?.take()
+        self.entries.get_mut(id.index())?.take().map(|value| *value)
     }
 
     #[inline(always)]
     pub fn get(&self, id: I) -> Option<&T> {
-        self.entries.get(id.index())?.as_ref()
+        self.entries.get(id.index())?.as_deref()
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: I) -> Option<&mut T> {
-        self.entries.get_mut(id.index())?.as_mut()
+        self.entries.get_mut(id.index())?.as_deref_mut()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
         let entries = self.entries.iter().enumerate();
-        entries.filter_map(|(index, entry)| Some((I::from_index(index), entry.as_ref()?)))
+        entries.filter_map(|(index, entry)| Some((I::from_index(index), entry.as_deref()?)))
     }
 }
 

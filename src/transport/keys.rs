@@ -155,6 +155,62 @@ impl KeyTable {
     }
 }
 
+/// The last grant that passed a check, so that the next use of its key needs no lookup.
+///
+/// Each is kept for one kind of access in one zone.
+#[derive(Clone, Copy, Debug)]
+pub struct LastGrant {
+    epoch: u64,
+    key: u32,
+    address: u64,
+    length: u64,
+}
+
+impl Default for LastGrant {
+    fn default() -> Self {
+        Self {
+            epoch: u64::MAX,
+            key: 0,
+            address: 0,
+            length: 0,
+        }
+    }
+}
+
+impl LastGrant {
+    #[inline(always)]
+    pub fn covers(&self, keys: &KeyTable, segment: &Segment) -> bool {
+        let offset = segment.address.wrapping_sub(self.address);
+        segment.key == self.key
+            && keys.epoch == self.epoch
+            && offset <= self.length
+            && u64::from(segment.length) <= self.length - offset
+    }
+
+    /// For segments that have just passed their check.
+    #[inline(always)]
+    pub fn remember(&mut self, keys: &KeyTable, segments: &[Segment]) {
+        // An empty segment passes with any key.
+        if let [
+            Segment {
+                key, length: 1.., ..
+            },
+        ] = *segments
+            && (key != self.key || keys.epoch != self.epoch)
+            && let Some(&Grant {
+                address, length, ..
+            }) = keys.get(key)
+        {
+            *self = Self {
+                epoch: keys.epoch,
+                key,
+                address,
+                length,
+            };
+        }
+    }
+}
+
 #[inline(always)]
 fn check(
     grant: &Grant,

@@ -5,6 +5,7 @@
 //! descriptor, and whoever sleeps on that calls [`Transport::service`].
 
 mod choice;
+pub mod fifo;
 pub mod id;
 pub mod iwarp;
 pub mod keys;
@@ -21,7 +22,7 @@ use std::time::Duration;
 pub use choice::Choice;
 use id::{EndpointId, ListenerId, OfferId, QueueId, SharedQueueId, WindowId, ZoneId};
 use keys::Access;
-use work::{Completion, Segment, Work};
+use work::{Completion, Operation, Segment, Work};
 
 use crate::error::Result;
 
@@ -172,6 +173,15 @@ pub trait Reporter {
     /// Requests complete in posting order, and so do receives. A suppressed request is reported only
     /// if it failed.
     fn completed(&mut self, endpoint: EndpointId, completion: &Completion);
+
+    /// The short way to report the commonest completion: a send, write, read or receive that has
+    /// succeeded, is not quiet, and has no timestamp.
+    fn succeeded(&mut self, endpoint: EndpointId, cookie: u64, operation: Operation, length: u32) {
+        self.completed(
+            endpoint,
+            &Completion::success(cookie, operation, length, false),
+        );
+    }
 
     /// The queue's completions so far were not all quiet. For devices that tell this separately.
     fn solicited(&mut self, queue: QueueId);

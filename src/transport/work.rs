@@ -41,6 +41,12 @@ impl Operation {
         )
     }
 
+    /// Whether DAT has it without any extension or invalidation.
+    #[inline(always)]
+    pub fn is_ordinary(self) -> bool {
+        matches!(self, Self::Send | Self::Write | Self::Read | Self::Receive)
+    }
+
     /// Whether the peer answers with data, which lands in the request's segments.
     #[inline(always)]
     pub fn has_response(self) -> bool {

@@ -7,7 +7,7 @@ use udapl::objects::Handle;
 use udapl::objects::evd::{self, Found, Receiver};
 use udapl::objects::event::{Clock, Event, Notice};
 use udapl::transport::Ending;
-use udapl::transport::work::Completion;
+use udapl::transport::work::{Completion, Operation};
 
 use super::adapter::program_handle;
 use crate::arguments::{Optional, Out, to_count, to_length};
@@ -15,7 +15,13 @@ use crate::types::*;
 
 #[inline(always)]
 pub fn evd_dequeue(evd: Handle, event: Out<DAT_EVENT>) -> Result<DAT_RETURN> {
-    let found = evd::dequeue(evd, Delivery { evd, out: event })?;
+    let found = evd::dequeue(
+        evd,
+        Delivery {
+            evd,
+            out: event.as_ptr(),
+        },
+    )?;
     Ok(status_of(found, DAT_QUEUE_EMPTY))
 }
 
@@ -27,7 +33,15 @@ pub fn evd_wait(
     event: Out<DAT_EVENT>,
     nmore: Optional<DAT_COUNT>,
 ) -> Result<DAT_RETURN> {
-    let (found, left) = evd::wait(evd, timeout, threshold, Delivery { evd, out: event })?;
+    let (found, left) = evd::wait(
+        evd,
+        timeout,
+        threshold,
+        Delivery {
+            evd,
+            out: event.as_ptr(),
+        },
+    )?;
     nmore.set(to_count(left));
     Ok(status_of(found, DAT_TIMEOUT_EXPIRED))
 }
@@ -53,15 +67,16 @@ fn status_of(found: Found, if_none: DAT_RETURN_TYPE) -> DAT_RETURN {
     }
 }
 
+#[derive(Clone, Copy)]
 struct Delivery {
     evd: Handle,
-    out: Out<DAT_EVENT>,
+    out: *mut DAT_EVENT,
 }
 
-impl Receiver for Delivery {
+impl Delivery {
     #[inline(always)]
-    fn transfer(self, ep: Handle, completion: &Completion, clock: Option<Clock>) {
-        let out = self.out.as_ptr();
+    fn take_transfer(self, ep: Handle, completion: &Completion, clock: Option<Clock>) {
+        let out = self.out;
         // SAFETY: `out` has room for an event, and is only written.
         unsafe {
             (*out).evd_handle = self.evd.pointer();
@@ -73,22 +88,134 @@ impl Receiver for Delivery {
             (*out).event_number = number;
         }
     }
+}
 
+impl Receiver for Delivery {
     #[inline(always)]
-    fn other(self, event: Event) {
-        let out = self.out.as_ptr();
-        // SAFETY: as for `transfer`.
+    fn take_success(self, ep: Handle, cookie: u64, length: u32, operation: Operation) {
+        // Written as a send and then corrected, so that all that the extensions need folds away.
+        self.take_transfer(
+            ep,
+            &Completion::success(cookie, Operation::Send, length, false),
+            None,
+        );
+        #[cfg(dat2)]
+        // SAFETY: as in `take_transfer`.
         unsafe {
-            (*out).evd_handle = self.evd.pointer();
-            (*out).event_number = write_data(&raw mut (*out).event_data, event);
+            (*self.out).event_data.dto_completion_event_data.operation =
+                operation_number(operation);
+        }
+        #[cfg(not(dat2))]
+        let _ = operation;
+    }
+
+    fn take(self, event: Event) {
+        let (number, data) = match event {
+            Event::Success {
+                ep,
+                cookie,
+                length,
+                operation,
+            } => return self.take_success(ep, cookie, length, operation),
+            Event::Transfer {
+                ep,
+                completion,
+                clock,
+            } => return self.take_transfer(ep, &completion, clock),
+            Event::Bind { rmr, completion } => {
+                let rmr_completion_event_data = DAT_RMR_BIND_COMPLETION_EVENT_DATA {
+                    rmr_handle: rmr.pointer(),
+                    user_cookie: DAT_CONTEXT {
+                        as_64: completion.cookie,
+                    },
+                    status: completion.status as DAT_DTO_COMPLETION_STATUS,
+                };
+                (
+                    DAT_RMR_BIND_COMPLETION_EVENT,
+                    DAT_EVENT_DATA {
+                        rmr_completion_event_data,
+                    },
+                )
+            }
+            Event::Request {
+                service_point,
+                cr,
+                qualifier,
+                local_address,
+            } => {
+                let cr_arrival_event_data = DAT_CR_ARRIVAL_EVENT_DATA {
+                    sp_handle: DAT_SP_HANDLE {
+                        psp_handle: service_point.pointer(),
+                    },
+                    local_ia_address_ptr: local_address as _,
+                    conn_qual: qualifier,
+                    cr_handle: cr.pointer(),
+                    #[cfg(dat2)]
+                    truncate_flag: DAT_FALSE,
+                };
+                (
+                    DAT_CONNECTION_REQUEST_EVENT,
+                    DAT_EVENT_DATA {
+                        cr_arrival_event_data,
+                    },
+                )
+            }
+            Event::Connection {
+                ep,
+                ending,
+                private_data,
+                private_data_length,
+            } => {
+                let connect_event_data = DAT_CONNECTION_EVENT_DATA {
+                    ep_handle: ep.pointer(),
+                    private_data_size: to_count(private_data_length),
+                    private_data: private_data as _,
+                };
+                (
+                    connection_number(ending),
+                    DAT_EVENT_DATA { connect_event_data },
+                )
+            }
+            Event::Async { subject, notice } => {
+                let (number, reason) = number_and_reason(notice);
+                let dat_handle = match notice {
+                    Notice::IaCatastrophic | Notice::PortDown => program_handle(subject),
+                    _ => subject.pointer(),
+                };
+                let asynch_error_event_data = DAT_ASYNCH_ERROR_EVENT_DATA {
+                    dat_handle,
+                    reason: to_count(reason),
+                };
+                (
+                    number,
+                    DAT_EVENT_DATA {
+                        asynch_error_event_data,
+                    },
+                )
+            }
+            Event::Software(pointer) => {
+                let software_event_data = DAT_SOFTWARE_EVENT_DATA {
+                    pointer: pointer as _,
+                };
+                (
+                    DAT_SOFTWARE_EVENT,
+                    DAT_EVENT_DATA {
+                        software_event_data,
+                    },
+                )
+            }
+        };
+        // SAFETY: as in `take_transfer`.
+        unsafe {
+            (*self.out).evd_handle = self.evd.pointer();
+            (*self.out).event_number = number;
+            (*self.out).event_data = data;
         }
     }
 }
 
 #[inline(always)]
 fn transfer_data(ep: Handle, completion: &Completion) -> DAT_DTO_COMPLETION_EVENT_DATA {
-    #[cfg(dat2)]
-    use udapl::transport::work::Operation;
     DAT_DTO_COMPLETION_EVENT_DATA {
         ep_handle: ep.pointer(),
         user_cookie: DAT_CONTEXT {
@@ -97,18 +224,7 @@ fn transfer_data(ep: Handle, completion: &Completion) -> DAT_DTO_COMPLETION_EVEN
         status: completion.status as DAT_DTO_COMPLETION_STATUS,
         transfered_length: to_length(completion.length),
         #[cfg(dat2)]
-        operation: match completion.operation {
-            Operation::Send | Operation::SendInvalidate => DAT_DTO_SEND,
-            Operation::Write => DAT_DTO_RDMA_WRITE,
-            Operation::WriteImmediate => DAT_IB_DTO_RDMA_WRITE_IMMED,
-            Operation::Read => DAT_DTO_RDMA_READ,
-            Operation::FetchAdd => DAT_IB_DTO_FETCH_ADD,
-            Operation::CompareSwap => DAT_IB_DTO_CMP_SWAP,
-            Operation::Bind => DAT_DTO_BIND_MW,
-            Operation::Receive => DAT_DTO_RECEIVE,
-            Operation::ReceiveInvalidate => DAT_DTO_RECEIVE_WITH_INVALIDATE,
-            Operation::ReceiveImmediate => DAT_IB_DTO_RECV_IMMED,
-        },
+        operation: operation_number(completion.operation),
         #[cfg(dat2)]
         rmr_context: match completion.operation {
             Operation::ReceiveInvalidate => completion.immediate,
@@ -117,103 +233,21 @@ fn transfer_data(ep: Handle, completion: &Completion) -> DAT_DTO_COMPLETION_EVEN
     }
 }
 
-/// Gives the event's number.
-#[cold]
-#[inline(never)]
-unsafe fn write_data(out: *mut DAT_EVENT_DATA, event: Event) -> DAT_EVENT_NUMBER {
-    let (number, data) = match event {
-        Event::Transfer { ep, completion, .. } => (
-            DAT_DTO_COMPLETION_EVENT,
-            DAT_EVENT_DATA {
-                dto_completion_event_data: transfer_data(ep, &completion),
-            },
-        ),
-        Event::Bind { rmr, completion } => {
-            let rmr_completion_event_data = DAT_RMR_BIND_COMPLETION_EVENT_DATA {
-                rmr_handle: rmr.pointer(),
-                user_cookie: DAT_CONTEXT {
-                    as_64: completion.cookie,
-                },
-                status: completion.status as DAT_DTO_COMPLETION_STATUS,
-            };
-            (
-                DAT_RMR_BIND_COMPLETION_EVENT,
-                DAT_EVENT_DATA {
-                    rmr_completion_event_data,
-                },
-            )
-        }
-        Event::Request {
-            service_point,
-            cr,
-            qualifier,
-            local_address,
-        } => {
-            let cr_arrival_event_data = DAT_CR_ARRIVAL_EVENT_DATA {
-                sp_handle: DAT_SP_HANDLE {
-                    psp_handle: service_point.pointer(),
-                },
-                local_ia_address_ptr: local_address as _,
-                conn_qual: qualifier,
-                cr_handle: cr.pointer(),
-                #[cfg(dat2)]
-                truncate_flag: DAT_FALSE,
-            };
-            (
-                DAT_CONNECTION_REQUEST_EVENT,
-                DAT_EVENT_DATA {
-                    cr_arrival_event_data,
-                },
-            )
-        }
-        Event::Connection {
-            ep,
-            ending,
-            private_data,
-            private_data_length,
-        } => {
-            let connect_event_data = DAT_CONNECTION_EVENT_DATA {
-                ep_handle: ep.pointer(),
-                private_data_size: to_count(private_data_length),
-                private_data: private_data as _,
-            };
-            (
-                connection_number(ending),
-                DAT_EVENT_DATA { connect_event_data },
-            )
-        }
-        Event::Async { subject, notice } => {
-            let (number, reason) = number_and_reason(notice);
-            let dat_handle = match notice {
-                Notice::IaCatastrophic | Notice::PortDown => program_handle(subject),
-                _ => subject.pointer(),
-            };
-            let asynch_error_event_data = DAT_ASYNCH_ERROR_EVENT_DATA {
-                dat_handle,
-                reason: to_count(reason),
-            };
-            (
-                number,
-                DAT_EVENT_DATA {
-                    asynch_error_event_data,
-                },
-            )
-        }
-        Event::Software(pointer) => {
-            let software_event_data = DAT_SOFTWARE_EVENT_DATA {
-                pointer: pointer as _,
-            };
-            (
-                DAT_SOFTWARE_EVENT,
-                DAT_EVENT_DATA {
-                    software_event_data,
-                },
-            )
-        }
-    };
-    // SAFETY: the caller gives room for it.
-    unsafe { out.write(data) };
-    number
+#[cfg(dat2)]
+#[inline(always)]
+fn operation_number(operation: Operation) -> DAT_DTOS {
+    match operation {
+        Operation::Send | Operation::SendInvalidate => DAT_DTO_SEND,
+        Operation::Write => DAT_DTO_RDMA_WRITE,
+        Operation::WriteImmediate => DAT_IB_DTO_RDMA_WRITE_IMMED,
+        Operation::Read => DAT_DTO_RDMA_READ,
+        Operation::FetchAdd => DAT_IB_DTO_FETCH_ADD,
+        Operation::CompareSwap => DAT_IB_DTO_CMP_SWAP,
+        Operation::Bind => DAT_DTO_BIND_MW,
+        Operation::Receive => DAT_DTO_RECEIVE,
+        Operation::ReceiveInvalidate => DAT_DTO_RECEIVE_WITH_INVALIDATE,
+        Operation::ReceiveImmediate => DAT_IB_DTO_RECV_IMMED,
+    }
 }
 
 fn connection_number(ending: Option<Ending>) -> DAT_EVENT_NUMBER {

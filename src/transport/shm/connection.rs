@@ -1,6 +1,7 @@
 //! One shared-memory connection: its socket, and when and how its channel is used.
 
 use std::net::{Ipv4Addr, Shutdown, SocketAddr};
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,13 +14,14 @@ use super::direct::{self, Writer};
 use super::handshake::{self, Kind, Message};
 use super::loan::Process;
 use super::region::{Lane, Region, Role};
+use super::ring::INLINE_BYTES;
 use crate::error::{Error, Result, explain};
 use crate::os::fork::Private;
 use crate::os::poller::Interest;
 use crate::transport::soft::link::{End, Flow, Link, Parting, ReadDepths, Rest, Step};
-use crate::transport::soft::memory::Gather;
+use crate::transport::soft::memory::{Gather, Source};
 use crate::transport::soft::port::Port;
-use crate::transport::work::{Operation, Work};
+use crate::transport::work::{Operation, Work, WorkFlags};
 use crate::transport::{Ending, Outflow, Refusal};
 
 /// A peer that says it polls, and leaves our slots this long, has gone off to do something else.
@@ -55,6 +57,8 @@ pub struct Connection {
     is_awake: bool,
     /// Someone waits for every request to complete, suppressed ones too.
     is_draining: bool,
+    /// Unset only when it is known that nothing here waits for the peer to consume.
+    may_await_peer: bool,
     writer: Writer,
     route: WriteRoute,
     /// The peer's position when we last saw it change, when that was, and whether we have nudged.
@@ -113,6 +117,7 @@ impl Connection {
             },
             is_awake: false,
             is_draining: false,
+            may_await_peer: true,
             writer: Writer::new(),
             route: WriteRoute::default(),
             stall: None,
@@ -177,21 +182,52 @@ impl Connection {
         }
     }
 
-    #[inline(never)]
-    fn work(&mut self, port: &mut Port<'_>) -> Flow<bool> {
-        let moved = open(&mut self.channel).progress(port);
-        self.spread_news();
-        moved
-    }
-
     /// Works, and leaves no acknowledgement unheard or untold.
+    #[inline(never)]
     fn catch_up(&mut self, port: &mut Port<'_>) -> Flow<bool> {
+        self.may_await_peer = true;
         let channel = open(&mut self.channel);
         let heard = port.has_sent() && channel.hear_consumed(port)?;
         let moved = channel.progress(port)?;
         channel.tell_consumed();
         self.confirm_news();
         Ok(heard || moved)
+    }
+
+    #[inline(always)]
+    fn chooses_ring(&mut self) -> bool {
+        let is_chosen = self.route.distrust == 0
+            && open(&mut self.channel)
+                .region
+                .theirs()
+                .attention
+                .0
+                .is_polling();
+        if is_chosen {
+            self.route.by_ring_in_a_row = self.route.by_ring_in_a_row.saturating_add(1);
+            self.route.direct_in_a_row = 0;
+        }
+        is_chosen
+    }
+
+    #[inline(always)]
+    fn push_whole(&mut self, work: &Work, payload: Source<'_>) -> Option<NonZeroU64> {
+        let channel = open(&mut self.channel);
+        if !channel.push_whole(work, payload) {
+            return None;
+        }
+        let mark = channel.requests_out.ring.position();
+        self.may_await_peer |= !work.flags.contains(WorkFlags::SUPPRESS);
+        self.spread_news();
+        NonZeroU64::new(mark)
+    }
+
+    /// Apart, so that the inline case needs few registers.
+    #[inline(never)]
+    fn push_whole_in_bulk(&mut self, work: &Work, payload: Source<'_>) -> Option<NonZeroU64> {
+        (payload.length() <= SMALLEST_CHUNK)
+            .then(|| self.push_whole(work, payload))
+            .flatten()
     }
 
     #[inline(never)]
@@ -333,26 +369,28 @@ impl Link for Connection {
         };
     }
 
+    fn send_quickly(&mut self, work: &Work, payload: Source<'_>) -> Option<NonZeroU64> {
+        if work.operation == Operation::Write && !self.chooses_ring() {
+            None
+        } else if payload.length() <= INLINE_BYTES {
+            self.push_whole(work, payload)
+        } else {
+            self.push_whole_in_bulk(work, payload)
+        }
+    }
+
     fn send_at_once(
         &mut self,
         work: &Work,
         payload: Gather<'_>,
         port: &mut Port<'_>,
     ) -> Option<u64> {
-        if work.operation == Operation::Write {
-            if self.route.distrust == 0
-                && open(&mut self.channel)
-                    .region
-                    .theirs()
-                    .attention
-                    .0
-                    .is_polling()
-            {
-                self.route.by_ring_in_a_row = self.route.by_ring_in_a_row.saturating_add(1);
-                self.route.direct_in_a_row = 0;
-            } else if self.write_directly(work, payload, port) {
-                return Some(0);
-            }
+        self.may_await_peer = true;
+        if work.operation == Operation::Write
+            && !self.chooses_ring()
+            && self.write_directly(work, payload, port)
+        {
+            return Some(0);
         }
         let channel = open(&mut self.channel);
         let length = payload.length();
@@ -371,6 +409,7 @@ impl Link for Connection {
     }
 
     fn transmit(&mut self, port: &mut Port<'_>) -> Flow<()> {
+        self.may_await_peer = true;
         let channel = open(&mut self.channel);
         if channel.requests_out.ring.in_flight() != 0 {
             channel.hear_consumed(port)?;
@@ -380,15 +419,20 @@ impl Link for Connection {
         outcome.map(drop)
     }
 
+    fn is_idle(&self) -> bool {
+        !self.may_await_peer && self.channel.as_ref().is_some_and(Channel::has_no_requests)
+    }
+
     fn progress(&mut self, port: &mut Port<'_>) -> Flow<bool> {
-        if open(&mut self.channel).is_idle(port) && !self.is_draining {
-            return Ok(false);
-        }
         if self.is_draining {
             self.is_draining = port.has_sent() || port.has_unsent();
             return self.catch_up(port);
         }
-        self.work(port)
+        let channel = open(&mut self.channel);
+        let moved = channel.progress(port);
+        self.may_await_peer = channel.awaits_peer(port);
+        self.spread_news();
+        moved
     }
 
     fn on_ready(&mut self, port: &mut Port<'_>) -> Flow<()> {

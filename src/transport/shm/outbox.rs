@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use super::region::{BULK_BYTES, Lane, Region};
-use super::ring::{Header, INLINE_BYTES, Producer, Slot};
-use crate::transport::soft::memory::Gather;
+use super::ring::{Header, INLINE_BYTES, JOINT, Producer, Slot};
+use crate::transport::soft::memory::Target;
 
 pub const LINE_BYTES: usize = 64;
 /// While streaming, the slot this far ahead is fetched, so that writing it does not wait.
@@ -22,21 +22,22 @@ pub struct Outbox<const SLOTS: usize> {
 }
 
 impl<const SLOTS: usize> Outbox<SLOTS> {
-    /// Sends `header` with `payload`, if there is room for both.
+    /// Sends `header` with its payload, which `fill` copies in, if there is room for both.
     #[inline(always)]
     pub fn push(
         &mut self,
         (region, lane, slots): (&Region, Lane, &[Slot; SLOTS]),
         mut header: Header,
-        payload: Gather<'_>,
+        fill: impl FnOnce(Target<'_>),
     ) -> bool {
+        let length = header.length as usize;
         if !self.ring.has_room() {
             return false;
         }
-        if payload.length() <= INLINE_BYTES {
-            payload.copy_to(self.ring.slot(slots, 0).inline_target());
-        } else if let Some(offset) = self.allocate(payload.length()) {
-            payload.copy_to(region.our_bulk(lane, offset, payload.length()));
+        if length <= INLINE_BYTES || header.flags & JOINT != 0 {
+            fill(self.ring.slot(slots, 0).inline_target());
+        } else if let Some(offset) = self.allocate(length) {
+            fill(region.our_bulk(lane, offset, length));
             header.line = (offset / LINE_BYTES) as u16;
         } else {
             return false;
@@ -50,6 +51,7 @@ impl<const SLOTS: usize> Outbox<SLOTS> {
     }
 
     /// Starts again from the front whenever the area is empty, so that light use stays in cache.
+    #[inline(never)]
     fn allocate(&mut self, length: usize) -> Option<usize> {
         let consumed = self.ring.consumed();
         while self

@@ -10,6 +10,8 @@ use super::atomics::AtomicU64;
 use crate::transport::soft::memory::{Source, Target};
 
 pub const INLINE_BYTES: usize = 32;
+/// A flag: the payload is a piece for the two sides to copy jointly, and only its end is inline.
+pub const JOINT: u8 = 8;
 
 #[derive(Default)]
 #[repr(C, align(64))]

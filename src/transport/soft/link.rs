@@ -2,12 +2,13 @@
 
 use std::borrow::Cow;
 use std::net::SocketAddr;
+use std::num::NonZeroU64;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use socket2::Socket;
 
-use super::memory::Gather;
+use super::memory::{Gather, Source};
 use super::port::Port;
 use crate::error::{Error, Result};
 use crate::os::fork::Private;
@@ -146,6 +147,15 @@ pub trait Link: Send {
         payload: Gather<'_>,
         port: &mut Port<'_>,
     ) -> Option<u64>;
+    /// The same for an awake link that has nothing to look up or report, and gives a mark that is
+    /// not yet acknowledged. Asked first, for a plain send or write.
+    fn send_quickly(&mut self, _work: &Work, _payload: Source<'_>) -> Option<NonZeroU64> {
+        None
+    }
+    /// Whether the link can tell at a glance that `progress` would do nothing.
+    fn is_idle(&self) -> bool {
+        false
+    }
     /// A request has been queued.
     fn transmit(&mut self, port: &mut Port<'_>) -> Flow<()>;
     /// Does a bounded batch of work in both directions, and says whether anything moved.

@@ -122,15 +122,27 @@ impl Target<'_> {
     pub fn land_from(self, source: Source<'_>) {
         let length = self.length.min(source.length);
         let in_last_line = (self.start as usize).wrapping_add(length).wrapping_sub(1) % 64 + 1;
-        // SAFETY: both views vouch for `length`, and each word's size is at most that.
+        // SAFETY: both views vouch for `length`, and the word is no longer than that.
         unsafe {
             match length.min(in_last_line) {
-                0 => {}
-                1 => land::<u8>(source.start, self.start, length),
-                2..4 => land::<u16>(source.start, self.start, length),
-                4..8 => land::<u32>(source.start, self.start, length),
-                _ => land::<u64>(source.start, self.start, length),
+                8.. => land::<u64>(source.start, self.start, length),
+                word => land_with_short_word(source.start, self.start, length, word),
             }
+        }
+    }
+}
+
+/// # Safety
+/// As for `copy`, and `word` is at most `length`.
+#[inline(never)]
+unsafe fn land_with_short_word(from: *const u8, to: *mut u8, length: usize, word: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match word {
+            0 => {}
+            1 => land::<u8>(from, to, length),
+            2..4 => land::<u16>(from, to, length),
+            _ => land::<u32>(from, to, length),
         }
     }
 }
@@ -142,7 +154,9 @@ unsafe fn land<Word: Copy>(from: *const u8, to: *mut u8, length: usize) {
     let body = length - size_of::<Word>();
     // SAFETY: the body and the word together are the caller's range.
     unsafe {
-        copy(from, to, body);
+        if body != 0 {
+            copy(from, to, body);
+        }
         fence(Ordering::Release);
         copy_word::<Word>(from, to, body);
     }
@@ -188,6 +202,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
 
 /// # Safety
 /// As for `copy`.
+#[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, length: usize) {
     #[cfg(target_arch = "x86_64")]
     if length >= 1024 && std::arch::is_x86_feature_detected!("avx2") {

@@ -29,8 +29,9 @@ use self::listening::{Listener, Spare};
 use self::port::Port;
 use self::queues::{Receive, Requests, SharedQueue};
 use self::regions::Regions;
+use super::fifo::Fifo;
 use super::id::{EndpointId, IdMap, ListenerId, OfferId, QueueId, SharedQueueId, WindowId, ZoneId};
-use super::keys::{Access, Grant, Scope};
+use super::keys::{Access, Grant, LastGrant, Scope};
 use super::work::{Segment, Work};
 use super::{
     Binding, Description, Dial, EndpointConfig, Limits, Outflow, Refusal, RegionKeys, Reporter,
@@ -70,7 +71,11 @@ struct Endpoint {
     config: EndpointConfig,
     requests: Requests,
     /// With a shared queue, only the receive that is being filled.
-    receives: VecDeque<Receive>,
+    receives: Fifo<Receive>,
+    /// The last regions used for a send or a write, for a receive, and by the peer's write.
+    last_source: LastGrant,
+    last_receive: LastGrant,
+    last_written: LastGrant,
     /// A message waits for a receive.
     is_starved: bool,
     /// Disconnect once the requests have completed.
@@ -303,7 +308,7 @@ impl Transport for Engine {
         let queue = SharedQueue {
             zone,
             depth,
-            receives: VecDeque::new(),
+            receives: Fifo::default(),
             low_level: 0,
             starved: VecDeque::new(),
         };
@@ -332,15 +337,25 @@ impl Transport for Engine {
     fn configure_endpoint(&mut self, id: EndpointId, config: &EndpointConfig) -> Result<()> {
         if let Some(endpoint) = self.resources.endpoints.get_mut(id) {
             endpoint.config = *config;
-            for receive in &mut endpoint.receives {
-                receive.buffers.move_to_zone(config.zone);
+            [
+                endpoint.last_source,
+                endpoint.last_receive,
+                endpoint.last_written,
+            ] = Default::default();
+            for receive in endpoint.receives.iter_mut() {
+                receive
+                    .buffers
+                    .move_to_zone(config.zone, &self.resources.regions.keys);
             }
             return Ok(());
         }
         let endpoint = Endpoint {
             config: *config,
             requests: Requests::default(),
-            receives: VecDeque::new(),
+            receives: Fifo::default(),
+            last_source: LastGrant::default(),
+            last_receive: LastGrant::default(),
+            last_written: LastGrant::default(),
             is_starved: false,
             is_finishing: false,
             connection: None,
@@ -427,6 +442,11 @@ impl Transport for Engine {
         segments: &[Segment],
         to: &mut dyn Reporter,
     ) -> Result<u32> {
+        if let [segment] = segments
+            && self.post_quickly(endpoint, work, segment)
+        {
+            return Ok(segment.length);
+        }
         self.post_request(endpoint, work, segments, to)
     }
 
@@ -448,6 +468,11 @@ impl Transport for Engine {
         segments: &[Segment],
         to: &mut dyn Reporter,
     ) -> Result<u64> {
+        if let [segment] = segments
+            && self.receive_quickly(endpoint, cookie, quiet, segment)
+        {
+            return Ok(segment.length.into());
+        }
         self.post_own_receive(endpoint, cookie, quiet, segments, to)
     }
 

@@ -99,7 +99,9 @@ impl Port<'_> {
                 continue;
             }
             if let Payload::Registered(buffers) = &mut request.payload
-                && buffers.valid(&self.regions.keys).is_none()
+                && buffers
+                    .valid(&self.regions.keys, request.work.operation.has_response())
+                    .is_none()
             {
                 if !requests.sent.is_empty() {
                     // Those before it deserve their own outcomes.
@@ -188,7 +190,7 @@ impl Port<'_> {
         if u64::from(offset) + u64::from(length) > landing.length.into() {
             return Err(unasked().failing_request(Status::BadResponse));
         }
-        let Some(segments) = landing.buffers.valid(&self.regions.keys) else {
+        let Some(segments) = landing.buffers.valid(&self.regions.keys, true) else {
             let end = End::broken("the LMR of a read was freed before its data came");
             return Err(end.failing_request(Status::LocalProtection));
         };
@@ -199,9 +201,8 @@ impl Port<'_> {
     /// The whole answer has landed.
     pub fn responded(&mut self) {
         let requests = &mut self.endpoint.requests;
-        if let Some(landing) = requests.landings.pop_front()
-            && let Some(request) = requests.sent.iter_mut().find(|sent| sent.awaits_response)
-        {
+        let request = requests.sent.iter_mut().find(|sent| sent.awaits_response);
+        if let (Some(landing), Some(request)) = (requests.landings.pop_front(), request) {
             request.awaits_response = false;
             self.acknowledge(landing.mark);
         }
@@ -210,6 +211,27 @@ impl Port<'_> {
 
 /// The peer's messages.
 impl Port<'_> {
+    /// The usual case of a whole, plain send: lands it, and completes its receive. `false` leaves
+    /// it all to the three calls below.
+    #[inline(always)]
+    pub fn receive_quickly(&mut self, message: Source<'_>) -> bool {
+        let endpoint = &mut *self.endpoint;
+        if let Some(receive) = endpoint.receives.front()
+            && !(receive.quiet | endpoint.config.solicited_only)
+            && let Some(room) = receive.buffers.first_if_valid(&self.regions.keys)
+            && message.length() <= room.length as usize
+        {
+            // SAFETY: the segment is registered for writing, and is long enough.
+            unsafe { Target::new(room.address as _, message.length()) }.land_from(message);
+            let cookie = receive.cookie;
+            endpoint.receives.pop_front();
+            self.to
+                .succeeded(self.id, cookie, Operation::Receive, message.length() as u32);
+            return true;
+        }
+        false
+    }
+
     /// Makes sure of a receive for the next message. If there is none, the engine calls `progress`
     /// when one is posted.
     #[inline(always)]
@@ -245,12 +267,16 @@ impl Port<'_> {
         length: u32,
         known_length: u64,
     ) -> Flow<Scatter<'_>> {
-        let receive = &mut self.endpoint.receives[0];
+        let receive = self
+            .endpoint
+            .receives
+            .front_mut()
+            .expect("a receive has been claimed");
         let needed = known_length.max(u64::from(offset) + u64::from(length));
         if needed > receive.capacity {
             return Err(message_too_long(needed, receive.capacity));
         }
-        let Some(segments) = receive.buffers.valid(&self.regions.keys) else {
+        let Some(segments) = receive.buffers.valid(&self.regions.keys, true) else {
             let end = End::broken("a message came for a receive whose LMR is gone");
             return Err(end.failing_receive(Status::LocalProtection));
         };
@@ -266,6 +292,11 @@ impl Port<'_> {
             return;
         };
         let quiet = receive.quiet || (endpoint.config.solicited_only && !arrival.solicited);
+        if !quiet && arrival.operation.is_ordinary() {
+            return self
+                .to
+                .succeeded(self.id, receive.cookie, arrival.operation, arrival.length);
+        }
         let completion = Completion {
             immediate: arrival.immediate,
             ..Completion::success(receive.cookie, arrival.operation, arrival.length, quiet)
@@ -302,6 +333,34 @@ impl Port<'_> {
         self.check(range, Access::REMOTE_WRITE)?;
         // SAFETY: the program registered the range for peers to write.
         Ok(unsafe { Target::new(range.address as _, range.length as usize) })
+    }
+
+    /// The usual case of a whole write, to where the last one went. `false` leaves it to `writable`.
+    #[inline(always)]
+    pub fn write_quickly(&self, key: u32, address: u64, data: Source<'_>) -> bool {
+        let range = Segment {
+            address,
+            length: data.length() as u32,
+            key,
+        };
+        let is_usual = self
+            .endpoint
+            .last_written
+            .covers(&self.regions.keys, &range);
+        if is_usual {
+            // SAFETY: the range lies in memory that the program registered for peers to write.
+            unsafe { Target::new(address as _, range.length as usize) }.land_from(data);
+        }
+        is_usual
+    }
+
+    /// Has `write_quickly` take the next writes through this range's key, if it is writable.
+    pub fn expect_writes(&mut self, range: Segment) {
+        if self.writable(range).is_ok() {
+            self.endpoint
+                .last_written
+                .remember(&self.regions.keys, &[range]);
+        }
     }
 
     pub fn readable(&self, range: Segment) -> Result<Source<'_>, Denial> {

@@ -2,14 +2,14 @@
 
 use smallvec::smallvec;
 
-use super::memory::Gather;
+use super::memory::{Gather, Source};
 use super::queues::{Payload, Receive, Sent, Unsent};
 use super::regions::Buffers;
 use super::{Engine, LIMITS};
 use crate::error::Result;
 use crate::transport::id::{EndpointId, SharedQueueId};
 use crate::transport::work::{
-    Completion, Segment, Status, Work, WorkFlags, queue_full, request_length,
+    Completion, Operation, Segment, Status, Work, WorkFlags, queue_full, request_length,
 };
 use crate::transport::{Binding, Reporter};
 
@@ -17,7 +17,62 @@ use crate::transport::{Binding, Reporter};
 const COPIED_AT_POST: u32 = 256;
 
 impl Engine {
+    /// The usual case of a send or a write. `false` leaves it all to `post_request`.
     #[inline(always)]
+    pub(super) fn post_quickly(&mut self, id: EndpointId, work: &Work, segment: &Segment) -> bool {
+        let endpoint = &mut self.resources.endpoints[id];
+        let requests = &mut endpoint.requests;
+        if matches!(work.operation, Operation::Send | Operation::Write)
+            && endpoint.last_source.covers(&self.resources.regions.keys, segment)
+            && requests.unsent.is_empty()
+            && requests.landings.is_empty()
+            && requests.sent.len() < endpoint.config.request_depth as usize
+            && requests.sent.has_room()
+            && let Some(index) = endpoint.connection
+            && let connection = &mut self.connections[index]
+            && connection.is_awake
+            // SAFETY: the segment was just found registered.
+            && let payload = unsafe { Source::new(segment.address as _, segment.length as usize) }
+            && let Some(mark) = connection.link.send_quickly(work, payload)
+        {
+            requests.await_outcome(Sent::new(work, segment.length, mark.get()));
+            connection.has_moved = true;
+            return true;
+        }
+        false
+    }
+
+    /// The same for a receive, and `post_own_receive`.
+    #[inline(always)]
+    pub(super) fn receive_quickly(
+        &mut self,
+        id: EndpointId,
+        cookie: u64,
+        quiet: bool,
+        segment: &Segment,
+    ) -> bool {
+        let (endpoint, keys) = (
+            &mut self.resources.endpoints[id],
+            &self.resources.regions.keys,
+        );
+        let receives = &mut endpoint.receives;
+        let is_usual = endpoint.last_receive.covers(keys, segment)
+            && receives.len() < endpoint.config.receive_depth as usize
+            && receives.has_room()
+            && !endpoint.is_starved;
+        if is_usual {
+            let buffers = Buffers::checked(&[*segment], keys);
+            receives.push_back(Receive {
+                cookie,
+                capacity: segment.length.into(),
+                quiet,
+                buffers,
+            });
+        }
+        is_usual
+    }
+
+    #[inline(never)]
     pub(super) fn post_request(
         &mut self,
         id: EndpointId,
@@ -26,10 +81,11 @@ impl Engine {
         to: &mut dyn Reporter,
     ) -> Result<u32> {
         let mut port = self.resources.port(id, to);
-        let (endpoint, keys) = (&*port.endpoint, &port.regions.keys);
+        let (endpoint, keys) = (&mut *port.endpoint, &port.regions.keys);
         let has_response = work.operation.has_response();
         let total = keys.check_local(endpoint.config.zone, segments, has_response)?;
         let length = request_length(work.operation, total, LIMITS.message_size)?;
+        endpoint.last_source.remember(keys, segments);
         let requests = &endpoint.requests;
         let is_next = requests.unsent.is_empty()
             && requests.sent.len() < endpoint.config.request_depth as usize
@@ -73,9 +129,8 @@ impl Engine {
             unsafe { Gather::new(segments, length as usize) }.copy_to((&mut bytes[..]).into());
             Payload::Copied(bytes)
         } else {
-            let zone = self.resources.endpoints[id].config.zone;
             let keys = &self.resources.regions.keys;
-            Payload::Registered(Buffers::checked(segments, zone, has_response, keys))
+            Payload::Registered(Buffers::checked(segments, keys))
         };
         self.enqueue(
             id,
@@ -140,7 +195,7 @@ impl Engine {
         self.drive(index, to, |link, port| link.transmit(port).map(|()| true));
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn post_own_receive(
         &mut self,
         id: EndpointId,
@@ -155,7 +210,8 @@ impl Engine {
         if endpoint.receives.len() >= config.receive_depth as usize {
             return Err(queue_full("receive", config.receive_depth));
         }
-        let buffers = Buffers::checked(segments, config.zone, true, keys);
+        endpoint.last_receive.remember(keys, segments);
+        let buffers = Buffers::checked(segments, keys);
         endpoint.receives.push_back(Receive {
             cookie,
             capacity,
@@ -181,7 +237,7 @@ impl Engine {
         if queue.receives.len() >= queue.depth as usize {
             return Err(queue_full("shared receive", queue.depth));
         }
-        let buffers = Buffers::checked(segments, queue.zone, true, keys);
+        let buffers = Buffers::checked(segments, keys);
         queue.receives.push_back(Receive {
             cookie,
             capacity,

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::regions::Buffers;
 use crate::transport::Reporter;
+use crate::transport::fifo::Fifo;
 use crate::transport::id::{EndpointId, ZoneId};
 use crate::transport::work::{Completion, Operation, Status, Work, WorkFlags};
 
@@ -56,6 +57,9 @@ impl Sent {
     #[inline(always)]
     fn report(&self, endpoint: EndpointId, to: &mut dyn Reporter) {
         let quiet = self.flags.contains(WorkFlags::QUIET);
+        if !quiet && self.operation.is_ordinary() {
+            return to.succeeded(endpoint, self.cookie, self.operation, self.length);
+        }
         to.completed(
             endpoint,
             &Completion::success(self.cookie, self.operation, self.length, quiet),
@@ -74,7 +78,7 @@ pub struct Landing {
 #[derive(Debug, Default)]
 pub struct Requests {
     pub unsent: VecDeque<Unsent>,
-    pub sent: VecDeque<Sent>,
+    pub sent: Fifo<Sent>,
     pub landings: VecDeque<Landing>,
     pub acknowledged: u64,
     /// How many of `sent` the program will hear about.
@@ -94,9 +98,14 @@ impl Requests {
                 sent.report(endpoint, to);
             }
         } else {
-            self.signalled += u32::from(sent.is_signalled());
-            self.sent.push_back(sent);
+            self.await_outcome(sent);
         }
+    }
+
+    #[inline(always)]
+    pub fn await_outcome(&mut self, sent: Sent) {
+        self.signalled += u32::from(sent.is_signalled());
+        self.sent.push_back(sent);
     }
 
     /// Completes, in order, what has been acknowledged and needs no answer.
@@ -140,12 +149,12 @@ pub struct Receive {
 
 /// Ends every receive: the oldest with `status`, the others as flushed.
 pub fn flush_receives(
-    receives: &mut VecDeque<Receive>,
+    receives: &mut Fifo<Receive>,
     mut status: Status,
     endpoint: EndpointId,
     to: &mut dyn Reporter,
 ) {
-    for receive in std::mem::take(receives) {
+    for receive in std::mem::take(receives).iter() {
         to.completed(
             endpoint,
             &Completion::failure(receive.cookie, Operation::Receive, status),
@@ -158,7 +167,7 @@ pub fn flush_receives(
 pub struct SharedQueue {
     pub zone: ZoneId,
     pub depth: u32,
-    pub receives: VecDeque<Receive>,
+    pub receives: Fifo<Receive>,
     /// Report when fewer than this many are left.
     pub low_level: u32,
     /// Endpoints with a message that waits for a receive, in the order that they found none.

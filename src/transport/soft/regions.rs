@@ -2,7 +2,6 @@
 
 use rustc_hash::FxHashSet;
 use rustix::rand::{GetRandomFlags, getrandom};
-use smallvec::SmallVec;
 
 use crate::error::{Error, Result};
 use crate::transport::Binding;
@@ -133,56 +132,81 @@ impl Regions {
 /// The segments of a posted operation. Their LMRs may be freed while it waits.
 #[derive(Debug)]
 pub struct Buffers {
-    segments: SmallVec<[Segment; 2]>,
-    zone: ZoneId,
-    written: bool,
+    /// With empty ones at the end, if there are fewer. Unused if there are `many`.
+    few: [Segment; 2],
+    many: Option<Box<[Segment]>>,
     checked_at: u64,
 }
 
 impl Buffers {
     /// For segments that have just passed `KeyTable::check_local`.
     #[inline(always)]
-    pub fn checked(segments: &[Segment], zone: ZoneId, written: bool, keys: &KeyTable) -> Self {
-        let segments = match *segments {
-            [only] => SmallVec::from_buf_and_len([only, Segment::default()], 1),
-            _ => SmallVec::from_slice(segments),
+    pub fn checked(segments: &[Segment], keys: &KeyTable) -> Self {
+        let none = Segment::default();
+        let (few, many) = match *segments {
+            [] => ([none; 2], None),
+            [only] => ([only, none], None),
+            [first, second] => ([first, second], None),
+            _ => ([none; 2], Some(segments.into())),
         };
         Self {
-            segments,
-            zone,
-            written,
+            few,
+            many,
             checked_at: keys.epoch(),
         }
     }
 
+    #[inline(always)]
+    fn segments(&self) -> &[Segment] {
+        self.many.as_deref().unwrap_or(&self.few)
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = u32> {
-        self.segments
+        self.segments()
             .iter()
             .filter(|segment| segment.length != 0)
             .map(|segment| segment.key)
     }
 
-    pub fn move_to_zone(&mut self, zone: ZoneId) {
-        self.zone = zone;
-        self.checked_at = u64::MAX;
+    /// The endpoint has moved to another zone: segments that are not in it lose their keys.
+    pub fn move_to_zone(&mut self, zone: ZoneId, keys: &KeyTable) {
+        if keys.check_local(zone, self.segments(), false).is_err() {
+            self.many
+                .as_deref_mut()
+                .unwrap_or(&mut self.few)
+                .iter_mut()
+                .for_each(|segment| segment.key = 0);
+            self.checked_at = u64::MAX;
+        }
     }
 
     /// The segments, if they are all still registered.
     #[inline(always)]
-    pub fn valid(&mut self, keys: &KeyTable) -> Option<&[Segment]> {
-        (self.checked_at == keys.epoch() || self.check_again(keys)).then_some(&self.segments)
+    pub fn valid(&mut self, keys: &KeyTable, written: bool) -> Option<&[Segment]> {
+        (self.checked_at == keys.epoch() || self.check_again(keys, written))
+            .then(|| self.segments())
     }
 
     /// The segments, if nothing has been freed since `valid` gave them.
     pub fn still_valid(&self, keys: &KeyTable) -> Option<&[Segment]> {
-        (self.checked_at == keys.epoch()).then_some(&self.segments)
+        (self.checked_at == keys.epoch()).then(|| self.segments())
+    }
+
+    /// The first segment, likewise; it may be given as empty.
+    #[inline(always)]
+    pub fn first_if_valid(&self, keys: &KeyTable) -> Option<&Segment> {
+        (self.checked_at == keys.epoch()).then_some(&self.few[0])
     }
 
     #[cold]
-    fn check_again(&mut self, keys: &KeyTable) -> bool {
-        let valid = keys
-            .check_local(self.zone, &self.segments, self.written)
-            .is_ok();
+    fn check_again(&mut self, keys: &KeyTable, written: bool) -> bool {
+        // They were all in one zone, and a key never changes its zone.
+        let zone = self
+            .keys()
+            .next()
+            .and_then(|key| keys.get(key))
+            .map_or(ZoneId(0), |grant| grant.zone);
+        let valid = keys.check_local(zone, self.segments(), written).is_ok();
         if valid {
             self.checked_at = keys.epoch();
         }

@@ -22,7 +22,7 @@ impl Engine {
         endpoint.requests.unsent.push_back(Unsent {
             work,
             length: length.expect("the segments are registered") as u32,
-            payload: Payload::Registered(Buffers::checked(segments, zone, written, keys)),
+            payload: Payload::Registered(Buffers::checked(segments, keys)),
         });
     }
 }

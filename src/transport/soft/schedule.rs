@@ -74,10 +74,17 @@ impl Engine {
         // A connection that ends leaves the list, and makes us pass over one other, this once.
         let mut place = 0;
         while let Some(&index) = self.recent.get(place) {
-            moved |= self.drive(index, to, |link, port| link.progress(port));
+            if !self.connections[index].link.is_idle() {
+                moved |= self.poll_one(index, to);
+            }
             place += 1;
         }
         moved
+    }
+
+    #[inline(never)]
+    fn poll_one(&mut self, index: usize, to: &mut dyn Reporter) -> bool {
+        self.drive(index, to, |link, port| link.progress(port))
     }
 
     /// A sleeper that was worked on must be polled from now on, or put properly to sleep again.

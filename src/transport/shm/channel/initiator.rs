@@ -9,20 +9,24 @@ use crate::transport::shm::attention::News;
 use crate::transport::shm::region::Lane;
 use crate::transport::shm::ring::Header;
 use crate::transport::soft::link::Flow;
-use crate::transport::soft::memory::Gather;
+use crate::transport::soft::memory::{Gather, Source, Target};
 use crate::transport::soft::port::{Outgoing, Port};
 use crate::transport::work::{Operation, Status, Work, WorkFlags};
 
 impl Channel {
     #[inline(always)]
-    pub(super) fn push_request(&mut self, mut header: Header, payload: Gather<'_>) -> bool {
+    pub(super) fn push_request(
+        &mut self,
+        mut header: Header,
+        fill: impl FnOnce(Target<'_>),
+    ) -> bool {
         header.acknowledged = self.requests_in.position();
         // The peer reads the first slot in line promptly, even if it cannot consume it. A later one
         // may wait for ever, and be mistaken for news when the positions have wrapped.
         let will_be_read = self.requests_out.ring.in_flight() == 0;
         header.flags |= if will_be_read { ACKNOWLEDGES } else { 0 };
         let lane = (&self.region, Lane::Requests, &self.region.ours().requests);
-        let is_sent = self.requests_out.push(lane, header, payload);
+        let is_sent = self.requests_out.push(lane, header, fill);
         if is_sent {
             self.news = Some(News::Message);
             if will_be_read {
@@ -61,7 +65,18 @@ impl Channel {
             length: chunk.length() as u32,
             ..Self::data_header(work, offset, length)
         };
-        self.push_request(header, chunk)
+        self.push_request(header, |room| chunk.copy_to(room))
+    }
+
+    /// Sends a whole send or write in one slot.
+    #[inline(always)]
+    pub fn push_whole(&mut self, work: &Work, payload: Source<'_>) -> bool {
+        let length = payload.length() as u32;
+        let header = Header {
+            length,
+            ..Self::data_header(work, 0, length)
+        };
+        self.push_request(header, |room| room.copy_from(payload))
     }
 
     /// Sends what is queued until the lane is full, and says whether anything moved.
@@ -125,7 +140,7 @@ impl Channel {
                 length: payload.length() as u32,
                 ..header
             },
-            payload,
+            |room| payload.copy_to(room),
         )
     }
 

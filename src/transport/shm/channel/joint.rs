@@ -11,10 +11,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Channel, JOINT, garbled};
+use super::{Channel, garbled};
 use crate::transport::shm::attention::News;
 use crate::transport::shm::loan::Withdrawal;
-use crate::transport::shm::ring::{Header, INLINE_BYTES};
+use crate::transport::shm::ring::{Header, INLINE_BYTES, JOINT};
 use crate::transport::soft::link::Flow;
 use crate::transport::soft::memory::{Gather, Target};
 use crate::transport::soft::port::Port;
@@ -106,7 +106,7 @@ impl Channel {
         let mut header = Self::data_header(work, self.sent_bytes, length);
         header.flags |= JOINT;
         header.length = piece.length() as u32;
-        self.push_request(header, rest.range(body, INLINE_BYTES));
+        self.push_request(header, |slot| rest.range(body, INLINE_BYTES).copy_to(slot));
         self.offering.piece = Some(header.length);
         true
     }

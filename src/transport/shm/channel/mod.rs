@@ -40,8 +40,6 @@ const SOLICITED: u8 = 1;
 const INVALIDATES: u8 = 2;
 /// A request's `acknowledged` counts. A response's always does.
 const ACKNOWLEDGES: u8 = 4;
-/// The payload is a piece for the two sides to copy jointly, and only its end is in the slot.
-const JOINT: u8 = 8;
 
 /// A long message goes in chunks, so that one core copies out while the other copies in.
 pub const SMALLEST_CHUNK: usize = 8 << 10;
@@ -186,12 +184,10 @@ impl Channel {
         }
     }
 
-    /// Whether `progress` would do nothing. This is all that polling an idle connection costs.
+    /// Whether the peer has sent nothing, and all that it sent before has been acknowledged.
     #[inline(always)]
-    pub fn is_idle(&self, port: &Port<'_>) -> bool {
-        self.was_idle
-            && !self.requests_in.is_ready(&self.region.theirs().requests)
-            && !self.awaits_peer(port)
+    pub fn has_no_requests(&self) -> bool {
+        self.was_idle && !self.requests_in.is_ready(&self.region.theirs().requests)
     }
 
     /// Whether anything here goes on when the peer consumes our slots.
@@ -282,18 +278,27 @@ impl Channel {
 }
 
 #[inline(always)]
+fn payload_if_valid<'a>(
+    region: &'a Region,
+    lane: Lane,
+    slot: &'a Slot,
+    header: &Header,
+) -> Option<Source<'a>> {
+    let length = header.length as usize;
+    if length <= INLINE_BYTES {
+        return Some(slot.inline_source().take(length));
+    }
+    region.their_bulk(lane, usize::from(header.line) * LINE_BYTES, length)
+}
+
 fn payload<'a>(
     region: &'a Region,
     lane: Lane,
     slot: &'a Slot,
     header: &Header,
 ) -> Flow<Source<'a>> {
-    let length = header.length as usize;
-    if length <= INLINE_BYTES {
-        return Ok(slot.inline_source().take(length));
-    }
-    let data = region.their_bulk(lane, usize::from(header.line) * LINE_BYTES, length);
-    data.ok_or_else(|| garbled("a payload lies outside its area"))
+    payload_if_valid(region, lane, slot, header)
+        .ok_or_else(|| garbled("a payload lies outside its area"))
 }
 
 /// The end.

@@ -2,15 +2,15 @@
 
 use super::joint::Taken;
 use super::{
-    ACKNOWLEDGES, BUDGET, COMPARE_SWAP, Channel, Closure, FETCH_ADD, IMMEDIATE, INVALIDATES, JOINT,
-    READ, RESPONSE, SEND, SLOT_COST, SMALLEST_CHUNK, SOLICITED, WRITE, chunk_size, garbled,
-    payload,
+    ACKNOWLEDGES, BUDGET, COMPARE_SWAP, Channel, Closure, FETCH_ADD, IMMEDIATE, INVALIDATES, READ,
+    RESPONSE, SEND, SLOT_COST, SMALLEST_CHUNK, SOLICITED, WRITE, chunk_size, garbled, payload,
+    payload_if_valid,
 };
 use crate::transport::keys::Denial;
 use crate::transport::shm::attention::News;
 use crate::transport::shm::outbox::prefetch_for_reading;
 use crate::transport::shm::region::Lane;
-use crate::transport::shm::ring::{Header, INLINE_BYTES};
+use crate::transport::shm::ring::{Header, INLINE_BYTES, JOINT};
 use crate::transport::soft::LIMITS;
 use crate::transport::soft::link::{End, Flow};
 use crate::transport::soft::memory::{Gather, Source, Target};
@@ -38,11 +38,8 @@ impl Channel {
             if header.flags & ACKNOWLEDGES != 0 && !self.is_starved {
                 moved |= self.hear(header.acknowledged, port)?;
             }
-            let is_done = match header.kind {
-                SEND => self.take_send(&header, port, &mut moved)?,
-                WRITE => self.take_write(&header, port, &mut moved)?,
-                _ => self.take_other(&header, port, &mut moved)?,
-            };
+            let is_done = self.take_quickly(&header, port)
+                || self.take_carefully(header, port, &mut moved)?;
             if !is_done {
                 break;
             }
@@ -68,7 +65,39 @@ impl Channel {
         Ok(moved || spent != 0)
     }
 
+    /// The usual case: a whole, plain message for which all is ready.
     #[inline(always)]
+    fn take_quickly(&self, header: &Header, port: &mut Port<'_>) -> bool {
+        let slot = self.requests_in.slot(&self.region.theirs().requests, 0);
+        if header.flags & (INVALIDATES | JOINT) == 0
+            && header.length == header.remaining
+            && !(self.is_starved | self.stream.is_mid_message)
+            && let Some(data) = payload_if_valid(&self.region, Lane::Requests, slot, header)
+        {
+            return match header.kind {
+                SEND => self.received_bytes == 0 && port.receive_quickly(data),
+                WRITE => port.write_quickly(header.key, header.address, data),
+                _ => false,
+            };
+        }
+        false
+    }
+
+    /// Says whether the slot is used up.
+    #[inline(never)]
+    fn take_carefully(
+        &mut self,
+        header: Header,
+        port: &mut Port<'_>,
+        moved: &mut bool,
+    ) -> Flow<bool> {
+        match header.kind {
+            SEND => self.take_send(&header, port, moved),
+            WRITE => self.take_write(&header, port, moved),
+            _ => self.take_other(&header, port, moved),
+        }
+    }
+
     fn request_payload(&self, header: &Header) -> Flow<Source<'_>> {
         let slot = self.requests_in.slot(&self.region.theirs().requests, 0);
         payload(&self.region, Lane::Requests, slot, header)
@@ -97,7 +126,6 @@ impl Channel {
         ))
     }
 
-    #[inline(always)]
     fn take_send(&mut self, header: &Header, port: &mut Port<'_>, moved: &mut bool) -> Flow<bool> {
         self.is_starved = !port.claim_receive();
         if self.is_starved {
@@ -141,7 +169,6 @@ impl Channel {
         Ok(true)
     }
 
-    #[inline(always)]
     fn take_write(&mut self, header: &Header, port: &mut Port<'_>, moved: &mut bool) -> Flow<bool> {
         // All that is left of the write is checked, so that no byte of a bad one moves.
         let range = Segment {
@@ -162,13 +189,13 @@ impl Channel {
             return Ok(is_done);
         }
         self.note_chunk(header);
+        port.expect_writes(range);
         if let Some(lender) = &mut self.lender {
             lender.offer(header.key, &self.region, port);
         }
         Ok(true)
     }
 
-    #[inline(never)]
     fn take_other(&mut self, header: &Header, port: &mut Port<'_>, moved: &mut bool) -> Flow<bool> {
         match header.kind {
             IMMEDIATE if self.received_bytes == 0 => {
@@ -200,7 +227,9 @@ impl Channel {
         };
         loop {
             let lane = (&self.region, Lane::Responses, &self.region.ours().responses);
-            self.is_response_blocked = !self.responses_out.push(lane, header, data);
+            self.is_response_blocked = !self
+                .responses_out
+                .push(lane, header, |room| data.copy_to(room));
             if !self.is_response_blocked {
                 self.news = Some(News::Message);
                 return Ok(true);
