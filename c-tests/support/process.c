@@ -99,7 +99,7 @@ void thread_join(pthread_t thread)
 {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += settings.patience / SECOND * (settings.full ? 30 : 3);
+    deadline.tv_sec += settings.patience / SECOND * 3;
     if (pthread_timedjoin_np(thread, NULL, &deadline))
         FAIL("a thread did not finish");
 }

@@ -69,7 +69,7 @@ static void read_settings(const char *ia_params)
     settings.full = number_setting("CTESTS_FULL", 0);
     settings.seed = number_setting("CTESTS_SEED", 1);
     settings.soak_seconds = 60 * number_setting("CTESTS_SOAK_MINUTES", 0);
-    settings.patience = SECOND * number_setting("CTESTS_PATIENCE", settings.slow ? 60 : 20);
+    settings.patience = SECOND * number_setting("CTESTS_PATIENCE", settings.full ? 120 : settings.slow ? 60 : 20);
 }
 
 static const char *exclusion_reason(const char *name)
@@ -99,7 +99,7 @@ static int capture_file(void)
 /* Returns the wait status, or -1 if time ran out. Nothing of the case's group is left running. */
 static int await_case(pid_t pid)
 {
-    int64_t limit = (settings.full ? 90 : 6) * (int64_t)settings.patience;
+    int64_t limit = (settings.full ? 15 : 6) * (int64_t)settings.patience;
     int64_t deadline = now() + limit + settings.soak_seconds * (int64_t)SECOND;
     sigset_t child_ended;
     siginfo_t ended = {0};
