@@ -153,6 +153,7 @@ CASE(ib_atomics_need_their_privilege_and_eight_aligned_bytes)
     DAT_RMR_TRIPLET word = remote_part(&plain, 0, 8), unaligned = remote_part(&a->far, 4, 8);
     DAT_UINT64 one = 1;
     CHECK(dat_ib_post_fetch_and_add(a->ep, one, &small, COOKIE(1), &word, 0) & DAT_CLASS_ERROR);
+    FAILS(dat_ib_post_fetch_and_add(a->ep, one, &old, COOKIE(1), &unaligned, 0), DAT_INVALID_PARAMETER);
     FAILS(dat_ib_post_fetch_and_add(a->ep, one, &unwritable, COOKIE(1), &word, 0), DAT_PRIVILEGES_VIOLATION);
     FAILS(dat_ib_post_fetch_and_add(a->ep, one, NULL, COOKIE(1), &word, 0), DAT_INVALID_PARAMETER);
     FAILS(dat_ib_post_fetch_and_add(a->ep, one, &old, COOKIE(1), NULL, 0), DAT_INVALID_PARAMETER);
@@ -160,14 +161,6 @@ CASE(ib_atomics_need_their_privilege_and_eight_aligned_bytes)
     Completion done = next_event(a->requests).event_data.dto_completion_event_data;
     EQUAL(done.user_cookie.as_64, 2);
     EQUAL_BY(status_name, done.status, DAT_DTO_ERR_REMOTE_ACCESS);
-    expect_connection(a, BROKEN);
-    expect_ended(pair.b);
-
-    OK(dat_ep_reset(a->ep));
-    OK(dat_ep_reset(pair.b->ep));
-    ends_connect(a, pair.b);
-    OK(dat_ib_post_fetch_and_add(a->ep, one, &old, COOKIE(3), &unaligned, 0));
-    CHECK(next_event(a->requests).event_data.dto_completion_event_data.status != DAT_DTO_SUCCESS);
     expect_connection(a, BROKEN);
     ALL_BYTES(pair.b->bytes, 16, 0);
 }
