@@ -5,6 +5,6 @@ fn main() {
         clippy::print_stdout,
         reason = "this is how a build script talks to cargo"
     )]
-    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed=../types/build.rs");
     println!("cargo::rustc-cfg=dat2");
 }

@@ -8,7 +8,8 @@ use super::Objects;
 use super::handle::Issued;
 use crate::os::biased_lock::{BiasedLock, Guard};
 use crate::os::mappings::Mappings;
-use crate::transport::{Limits, Transport};
+use crate::transport::Limits;
+use crate::transport::open::Open;
 
 /// Outlives its IA and is used again for another, so that a thread which races with
 /// `dat_ia_close` still has a lock to take.
@@ -21,7 +22,7 @@ pub struct Adapter {
 }
 
 pub struct State {
-    pub transport: Box<dyn Transport>,
+    pub transport: Open,
     pub objects: Objects,
     pub limits: Limits,
     pub name: String,
@@ -61,6 +62,19 @@ impl Adapter {
     #[inline(always)]
     pub unsafe fn lock_if(&'static self, is_still_ours: impl FnOnce() -> bool) -> Option<Locked> {
         let guard = self.state.lock();
+        is_still_ours().then(|| Locked(guard))
+    }
+
+    /// The same, but only if that costs nothing, and with nothing to do but give up otherwise.
+    ///
+    /// # Safety
+    /// As for `lock_if`.
+    #[inline(always)]
+    pub unsafe fn lock_quickly_if(
+        &'static self,
+        is_still_ours: impl FnOnce() -> bool,
+    ) -> Option<Locked> {
+        let guard = self.state.lock_as_favourite()?;
         is_still_ours().then(|| Locked(guard))
     }
 

@@ -100,6 +100,7 @@ impl Objects {
         }
         let ep = &mut self.endpoints[id];
         let was = std::mem::replace(&mut ep.state, EpState::Disconnected);
+        ep.receives_routinely = false;
         let (handle, has_srq) = (ep.handle.get(), ep.srq.is_some());
         self.post_connection_event(id, Some(ending), private_data);
         if has_srq && matches!(was, EpState::Connected | EpState::DisconnectPending) {

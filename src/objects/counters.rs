@@ -65,6 +65,7 @@ impl IaCounters {
 pub(super) enum EvdCounter {
     Wait,
     WaitBlocked,
+    /// Brought up to date from the next two when it is read.
     Dequeue = 3,
     DequeueFound,
     DequeueNotFound,
@@ -72,12 +73,21 @@ pub(super) enum EvdCounter {
 }
 
 #[derive(Default)]
-pub(super) struct EvdCounters([u64; EVD_COUNTERS]);
+pub(super) struct EvdCounters {
+    values: [u64; EVD_COUNTERS],
+    /// How much of the two outcomes of a dequeue has been added to their total.
+    dequeues_added: u64,
+}
 
 impl EvdCounters {
     #[inline(always)]
     pub fn count(&mut self, counter: EvdCounter) {
-        self.0[counter as usize] += 1;
+        self.values[counter as usize] += 1;
+    }
+
+    fn dequeues(&self) -> u64 {
+        self.values[EvdCounter::DequeueFound as usize]
+            + self.values[EvdCounter::DequeueNotFound as usize]
     }
 }
 
@@ -151,7 +161,13 @@ pub fn read(handle: Handle, which: u32, reset: bool) -> Result<(HandleKind, Vec<
         ),
         HandleKind::Evd => {
             let counters = &mut objects.evds[Id::from_index(index)].counters;
-            (EVD_COUNTERS, counters.0.iter_mut().enumerate().collect())
+            counters.values[EvdCounter::Dequeue as usize] +=
+                counters.dequeues() - counters.dequeues_added;
+            counters.dequeues_added = counters.dequeues();
+            (
+                EVD_COUNTERS,
+                counters.values.iter_mut().enumerate().collect(),
+            )
         }
         HandleKind::Ep => (
             EP_COUNTERS,
@@ -175,6 +191,10 @@ pub fn read(handle: Handle, which: u32, reset: bool) -> Result<(HandleKind, Vec<
     for (number, cell) in cells.into_iter().filter(|(number, _)| is_wanted(*number)) {
         values[number] =
             values[number].wrapping_add(if reset { std::mem::take(cell) } else { *cell });
+    }
+    if kind == HandleKind::Evd {
+        let counters = &mut objects.evds[Id::from_index(index)].counters;
+        counters.dequeues_added = counters.dequeues();
     }
     Ok((
         kind,

@@ -223,6 +223,8 @@ pub(super) struct Ep {
     /// The flags that act on a post.
     effective_flags: u8,
     pub has_watermark: bool,
+    /// It is connected, has had a receive posted, and the next needs no checks but the transport's.
+    pub receives_routinely: bool,
     /// The most segments in a send, in any other request, and in a receive. `None` without the EVD.
     pub send_segments: Option<u32>,
     pub rdma_segments: u32,
@@ -338,6 +340,7 @@ impl Objects {
             state,
             effective_flags: 0,
             has_watermark: false,
+            receives_routinely: false,
             send_segments: None,
             rdma_segments: 0,
             receive_segments: None,
@@ -607,6 +610,7 @@ pub fn set_watermarks(handle: Handle, soft: Option<u32>, hard: Option<u32>) -> R
     )?;
     let ep = &mut ia.objects.endpoints[id];
     (ep.soft_watermark, ep.hard_watermark) = (soft, hard);
+    ep.receives_routinely = false;
     ep.attributes.soft_watermark = soft.unwrap_or(u32::MAX);
     ia.apply_watermarks(id);
     Ok(())

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::adapter::State;
+use super::adapter::{Locked, State};
 use super::counters::{EvdCounter, EvdCounters, IaCounter};
 use super::event::{Clock, Event, Notice};
 use super::handle::Issued;
@@ -14,6 +14,7 @@ use crate::os::wakeup::monotonic_nanoseconds;
 use crate::transport::Refusal;
 use crate::transport::fifo::Fifo;
 use crate::transport::id::QueueId;
+use crate::transport::open::{Polled, Shortcuts};
 use crate::transport::work::Operation;
 
 /// Many programs never read their async EVD, so it must not grow without end.
@@ -534,16 +535,69 @@ fn is_unwaitable() -> Error {
 
 #[inline(always)]
 pub fn dequeue(handle: Handle, receiver: impl Receiver) -> Result<Found> {
-    let (mut ia, id) = handle.lock(HandleKind::Evd)?;
+    let Some((mut locked, id)) = handle.lock_quickly(HandleKind::Evd) else {
+        return lock_and_dequeue(handle, receiver);
+    };
+    let ia = &mut *locked;
+    let mut needs_poll = true;
+    if let Some(evd) = ia
+        .objects
+        .evds
+        .get_mut(id)
+        .filter(|evd| evd.waiter.is_none())
+    {
+        if evd.pop_success(receiver) {
+            evd.counters.count(EvdCounter::DequeueFound);
+            return Ok(Found::Event);
+        }
+        if evd.events.is_empty() && !evd.is_observed {
+            match ia.transport.poll_quickly(id) {
+                Polled::Success {
+                    endpoint,
+                    cookie,
+                    operation,
+                    length,
+                } => {
+                    let ep = &mut ia.objects.endpoints[endpoint];
+                    if operation == Operation::Receive {
+                        ep.counters.count(Operation::Receive, length);
+                    }
+                    evd.counters.count(EvdCounter::DequeueFound);
+                    evd.counters.count(EvdCounter::DequeuePoll);
+                    receiver.take_success(ep.handle.get(), cookie, length, operation);
+                    return Ok(Found::Event);
+                }
+                Polled::Nothing => needs_poll = false,
+                Polled::Undecided => {}
+            }
+        }
+    }
+    dequeue_locked(locked, id, receiver, needs_poll)
+}
+
+#[inline(never)]
+fn lock_and_dequeue(handle: Handle, receiver: impl Receiver) -> Result<Found> {
+    let (ia, id) = handle.lock(HandleKind::Evd)?;
+    dequeue_locked(ia, id, receiver, true)
+}
+
+#[inline(always)]
+fn dequeue_locked(
+    mut ia: Locked,
+    id: QueueId,
+    receiver: impl Receiver,
+    needs_poll: bool,
+) -> Result<Found> {
     let mut evd = &mut ia.objects.evds[id];
     if evd.waiter.is_some() {
         return Err(has_waiter());
     }
-    evd.counters.count(EvdCounter::Dequeue);
     if evd.events.is_empty() {
         evd.counters.count(EvdCounter::DequeuePoll);
         let queue = evd.queue;
-        ia.poll(queue);
+        if needs_poll {
+            ia.poll(queue);
+        }
         evd = &mut ia.objects.evds[id];
         if evd.events.is_empty() {
             evd.counters.count(EvdCounter::DequeueNotFound);

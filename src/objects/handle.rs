@@ -225,6 +225,22 @@ impl Handle {
         }
     }
 
+    /// The same for a shortcut, which leaves a bad handle or a contended lock to the general way.
+    #[inline(always)]
+    pub(super) fn lock_quickly<I: Id>(self, kind: HandleKind) -> Option<(Locked, I)> {
+        let slot = self.slot()?;
+        let owner = slot.owner.load(Acquire);
+        let adapter = owner.wrapping_sub(kind.tag());
+        if adapter & KIND_BITS != 0 {
+            return None;
+        }
+        // SAFETY: as in `lock_slot_if`.
+        let locked = unsafe {
+            (*(adapter as *const Adapter)).lock_quickly_if(|| slot.owner.load(Relaxed) == owner)
+        };
+        Some((locked?, I::from_index(slot.index.load(Relaxed) as usize)))
+    }
+
     pub(super) fn lock_ia(self) -> Result<Locked> {
         self.lock::<super::CrId>(HandleKind::Ia)
             .map(|(locked, _)| locked)

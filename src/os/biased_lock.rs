@@ -118,7 +118,7 @@ impl<T> BiasedLock<T> {
     #[inline(always)]
     fn favourite(&self) -> &'static Seat {
         // SAFETY: see the field.
-        unsafe { &*self.favourite.load(Acquire) }
+        unsafe { self.favourite.load(Acquire).as_ref().unwrap_unchecked() }
     }
 
     fn set_favourite(&self, seat: &'static Seat) {
@@ -129,23 +129,31 @@ impl<T> BiasedLock<T> {
     /// A thread must not take the lock while it holds it.
     #[inline(always)]
     pub fn lock(&'static self) -> Guard<T> {
-        let guard = |seat| Guard {
+        self.lock_as_favourite().unwrap_or_else(|| {
+            self.lock_mutex();
+            Guard {
+                lock: self,
+                seat: None,
+                stays_on_its_thread: PhantomData,
+            }
+        })
+    }
+
+    #[inline(always)]
+    pub fn lock_as_favourite(&'static self) -> Option<Guard<T>> {
+        let seat = self.favourite();
+        if seat.thread != this_thread() {
+            return None;
+        }
+        seat.is_inside.store(true, Relaxed);
+        let guard = Guard {
             lock: self,
-            seat,
+            seat: Some(seat),
             stays_on_its_thread: PhantomData,
         };
-        let seat = self.favourite();
-        if seat.thread == this_thread() {
-            seat.is_inside.store(true, Relaxed);
-            // With the other's membarrier, either it sees our flag or we see that we are deposed.
-            compiler_fence(SeqCst);
-            if std::ptr::eq(self.favourite(), seat) {
-                return guard(Some(seat));
-            }
-            seat.is_inside.store(false, Release);
-        }
-        self.lock_mutex();
-        guard(None)
+        // With the other's membarrier, either it sees our flag or we see that we are deposed.
+        compiler_fence(SeqCst);
+        std::ptr::eq(self.favourite(), seat).then_some(guard)
     }
 
     /// Whether a thread is waiting for the lock, so that one that polls should step aside.

@@ -2,8 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use super::Transport;
 use super::iwarp::Tcp;
+use super::open::Open;
 use super::shm::SharedMemory;
 use super::soft::Engine;
 #[cfg(feature = "verbs")]
@@ -53,34 +53,38 @@ impl Choice {
     }
 
     /// Fails with `Kind::ProviderNotFound` when what is named is not on this machine.
-    pub fn open(&self) -> Result<Box<dyn Transport>> {
+    pub fn open(&self) -> Result<Open> {
         #[cfg(feature = "verbs")]
         if let Self::Auto(place) = self
             && let Some(verbs) = Verbs::if_active(place.as_deref())?
         {
-            return Ok(Box::new(verbs));
+            return Ok(Open::Verbs(verbs));
         }
         match self {
             Self::Shm => {
                 let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
                 let media = vec![Box::new(SharedMemory::alone()) as _];
-                Ok(Box::new(Engine::new("shm", address, media)?))
+                Ok(Open::Software(Engine::new("shm", address, media)?))
             }
             Self::Tcp(place) => {
                 let tcp = Box::new(Tcp::new(place.as_deref())?);
-                Ok(Box::new(Engine::new("tcp", tcp.address(), vec![tcp])?))
+                Ok(Open::Software(Engine::new(
+                    "tcp",
+                    tcp.address(),
+                    vec![tcp],
+                )?))
             }
             Self::Auto(place) => {
                 let tcp = Box::new(Tcp::new(place.as_deref())?);
                 let shm = Box::new(SharedMemory::beside_tcp());
-                Ok(Box::new(Engine::new(
+                Ok(Open::Software(Engine::new(
                     "auto",
                     tcp.address(),
                     vec![shm, tcp],
                 )?))
             }
             #[cfg(feature = "verbs")]
-            Self::Verbs { place, port } => Ok(Box::new(Verbs::named(place, *port)?)),
+            Self::Verbs { place, port } => Ok(Open::Verbs(Verbs::named(place, *port)?)),
             #[cfg(not(feature = "verbs"))]
             Self::Verbs { .. } => Err(not_found(format!(
                 "this build has no transport for {self:?}"

@@ -9,6 +9,7 @@ pub mod fifo;
 pub mod id;
 pub mod iwarp;
 pub mod keys;
+pub mod open;
 pub mod shm;
 pub mod soft;
 #[cfg(feature = "verbs")]

@@ -12,6 +12,7 @@ mod event;
 mod extension;
 mod memory;
 mod notification;
+mod shortcuts;
 mod transfer;
 
 use std::ffi::CString;
@@ -33,6 +34,11 @@ mod bodies {
     };
 }
 
+pub mod slots {
+    pub use super::full_slots::*;
+    pub use super::shortcuts::{ep_post_rdma_write, ep_post_recv, ep_post_send};
+}
+
 /// The C function that a slot serves, for the log.
 macro_rules! public_name {
     (handle_extendedop) => {
@@ -48,7 +54,7 @@ macro_rules! define_slots {
         $(#[doc = $doc:literal])* $(#[cfg($only:meta)])?
         fn $name:ident($($arg:ident: $type:ty),* $(,)?);
     )*) => {
-        pub mod slots {
+        mod full_slots {
             use crate::arguments::call_converted;
             use crate::status::guarded;
             use crate::types::*;

@@ -163,6 +163,8 @@ pub struct Engine {
     connections: Slab<Connection>,
     /// The open connections that moved lately, which are the ones that callers poll.
     recent: Vec<usize>,
+    /// A connection has moved and found no room there.
+    is_crowded: bool,
     /// Whether someone has promised to keep polling them.
     is_attended: bool,
     poller: Poller,
@@ -186,6 +188,7 @@ impl Engine {
             resources: Resources::default(),
             connections: Slab::new(),
             recent: Vec::new(),
+            is_crowded: false,
             is_attended: false,
             poller: Poller::new().map_err(|error| Error::system("make a poller", error))?,
             media,
@@ -442,11 +445,6 @@ impl Transport for Engine {
         segments: &[Segment],
         to: &mut dyn Reporter,
     ) -> Result<u32> {
-        if let [segment] = segments
-            && self.post_quickly(endpoint, work, segment)
-        {
-            return Ok(segment.length);
-        }
         self.post_request(endpoint, work, segments, to)
     }
 
@@ -468,11 +466,6 @@ impl Transport for Engine {
         segments: &[Segment],
         to: &mut dyn Reporter,
     ) -> Result<u64> {
-        if let [segment] = segments
-            && self.receive_quickly(endpoint, cookie, quiet, segment)
-        {
-            return Ok(segment.length.into());
-        }
         self.post_own_receive(endpoint, cookie, quiet, segments, to)
     }
 

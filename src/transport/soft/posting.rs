@@ -8,71 +8,65 @@ use super::regions::Buffers;
 use super::{Engine, LIMITS};
 use crate::error::Result;
 use crate::transport::id::{EndpointId, SharedQueueId};
+use crate::transport::open::Shortcuts;
 use crate::transport::work::{
-    Completion, Operation, Segment, Status, Work, WorkFlags, queue_full, request_length,
+    Completion, Segment, Status, Work, WorkFlags, queue_full, request_length,
 };
 use crate::transport::{Binding, Reporter};
 
 /// The reference copies up to 200 bytes at post, and programs count on it.
 const COPIED_AT_POST: u32 = 256;
 
-impl Engine {
-    /// The usual case of a send or a write. `false` leaves it all to `post_request`.
+impl Shortcuts for Engine {
     #[inline(always)]
-    pub(super) fn post_quickly(&mut self, id: EndpointId, work: &Work, segment: &Segment) -> bool {
-        let endpoint = &mut self.resources.endpoints[id];
-        let requests = &mut endpoint.requests;
-        if matches!(work.operation, Operation::Send | Operation::Write)
+    fn post_quickly(&mut self, id: EndpointId, work: &Work, segment: &Segment) -> bool {
+        if let Some(endpoint) = self.resources.endpoints.get_mut(id)
+            && let requests = &mut endpoint.requests
             && endpoint.last_source.covers(&self.resources.regions.keys, segment)
             && requests.unsent.is_empty()
-            && requests.landings.is_empty()
             && requests.sent.len() < endpoint.config.request_depth as usize
             && requests.sent.has_room()
-            && let Some(index) = endpoint.connection
-            && let connection = &mut self.connections[index]
+            && let Some(connection) = endpoint.connection.and_then(|index| self.connections.get_mut(index))
             && connection.is_awake
             // SAFETY: the segment was just found registered.
             && let payload = unsafe { Source::new(segment.address as _, segment.length as usize) }
             && let Some(mark) = connection.link.send_quickly(work, payload)
         {
-            requests.await_outcome(Sent::new(work, segment.length, mark.get()));
+            let sent = Sent::new(work, segment.length, mark.get());
+            requests.await_outcome(Sent {
+                awaits_response: false,
+                ..sent
+            });
             connection.has_moved = true;
             return true;
         }
         false
     }
 
-    /// The same for a receive, and `post_own_receive`.
     #[inline(always)]
-    pub(super) fn receive_quickly(
-        &mut self,
-        id: EndpointId,
-        cookie: u64,
-        quiet: bool,
-        segment: &Segment,
-    ) -> bool {
-        let (endpoint, keys) = (
-            &mut self.resources.endpoints[id],
-            &self.resources.regions.keys,
-        );
-        let receives = &mut endpoint.receives;
-        let is_usual = endpoint.last_receive.covers(keys, segment)
-            && receives.len() < endpoint.config.receive_depth as usize
-            && receives.has_room()
-            && !endpoint.is_starved;
-        if is_usual {
+    fn receive_quickly(&mut self, id: EndpointId, cookie: u64, segment: &Segment) -> bool {
+        let keys = &self.resources.regions.keys;
+        if let Some(endpoint) = self.resources.endpoints.get_mut(id)
+            && endpoint.last_receive.covers(keys, segment)
+            && endpoint.receives.len() < endpoint.config.receive_depth as usize
+            && endpoint.receives.has_room()
+            && !endpoint.is_starved
+        {
             let buffers = Buffers::checked(&[*segment], keys);
-            receives.push_back(Receive {
+            endpoint.receives.push_back(Receive {
                 cookie,
                 capacity: segment.length.into(),
-                quiet,
+                quiet: false,
                 buffers,
             });
+            return true;
         }
-        is_usual
+        false
     }
+}
 
-    #[inline(never)]
+impl Engine {
+    #[inline(always)]
     pub(super) fn post_request(
         &mut self,
         id: EndpointId,
@@ -195,7 +189,7 @@ impl Engine {
         self.drive(index, to, |link, port| link.transmit(port).map(|()| true));
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn post_own_receive(
         &mut self,
         id: EndpointId,

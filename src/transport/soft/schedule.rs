@@ -107,6 +107,7 @@ impl Engine {
         let has_room = self.recent.len() < MAX_RECENT
             && (!is_costly(&index)
                 || self.recent.iter().filter(|index| is_costly(index)).count() < MAX_RECENT_COSTLY);
+        self.is_crowded |= !has_room;
         if has_room {
             self.connections[index].is_recent = true;
             self.recent.push(index);
@@ -239,7 +240,7 @@ impl Engine {
 
     /// Runs the timers of the awake connections, and stops polling the stale ones.
     fn inspect_recent(&mut self, now: Instant, to: &mut dyn Reporter) {
-        let mut latest = None;
+        let mut latest = std::mem::take(&mut self.is_crowded).then_some(now);
         for place in (0..self.recent.len()).rev() {
             let index = self.recent[place];
             if self.connections[index].is_awake {
