@@ -62,7 +62,7 @@ floor() {
 # mpi FABRICS RANKS FIGURE COUNT
 mpi() {
     use_transport shm
-    [ "$1" = shm ] || raise_memlock_for_mpi || fail "Intel MPI needs ulimit -l of 32768 or more"
+    raise_memlock_for_mpi || client_env+=("MPI_PRELOAD=$PROGRAMS/memlock.so")
     run_client taskset -c "${CPUS[0]},${CPUS[1]}" "$ROOT/tests/mpi/launch" "$1" "$2" "$PROGRAMS/mpi_timing" "${@:3}"
     last_line
 }

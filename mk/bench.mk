@@ -9,7 +9,7 @@ BENCH_PROGRAMS := $(addprefix build/bench/,floor scale instructions)
 bench-deps: build-deps
 	@scripts/install-deps bench
 
-bench-programs: $(BENCH_PROGRAMS) build/bench/mpi_timing build/mpi/strtok.so
+bench-programs: $(BENCH_PROGRAMS) build/bench/mpi_timing build/bench/memlock.so build/mpi/strtok.so
 
 $(BENCH_PROGRAMS): build/bench/%: bench/%.c bench/timing.h examples/example.h | stage bench-deps
 	@mkdir -p $(@D)
@@ -18,6 +18,10 @@ $(BENCH_PROGRAMS): build/bench/%: bench/%.c bench/timing.h examples/example.h | 
 build/bench/mpi_timing: bench/mpi_timing.c bench/timing.h examples/example.h | build/mpi/impi
 	@mkdir -p $(@D)
 	@$(MPI_PROGRAM) -D_GNU_SOURCE -Iinclude
+
+build/bench/memlock.so: bench/memlock.c
+	@mkdir -p $(@D)
+	@$(C_PROGRAM) -D_GNU_SOURCE -shared -fPIC
 
 bench: stage bench-programs
 	@set -f; ROUNDS=$(ROUNDS) bench/run $(ROWS)

@@ -30,7 +30,7 @@ const TICKS_PER_VISIT: u32 = 16;
 /// This many polls in a row, or in a tick, mean that the program is polling.
 const POLLING: u32 = 16;
 /// After this many empty polls a caller looks at the descriptor, and lets other processes run.
-const POLLS_PER_SERVICE: u32 = 256;
+const POLLS_PER_SERVICE: u32 = 1024;
 
 /// How long a disconnect waits for posted requests to leave: about as long as the reference.
 const LINGER: Duration = Duration::from_millis(250);

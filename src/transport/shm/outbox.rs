@@ -100,11 +100,11 @@ fn prefetch_for_writing(_slot: &Slot) {
 }
 
 #[inline(always)]
-pub fn prefetch_for_reading(_slot: &Slot) {
+pub fn prefetch_for_reading<T>(_line: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes no memory.
     unsafe {
-        std::arch::asm!("prefetcht0 [{}]", in(reg) _slot, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prefetcht0 [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
     }
 }
 

@@ -15,7 +15,7 @@ use self::joint::{Offering, Taking};
 use super::attention::News;
 use super::direct::Lender;
 use super::loan::Process;
-use super::outbox::{LINE_BYTES, Outbox};
+use super::outbox::{LINE_BYTES, Outbox, prefetch_for_reading};
 use super::region::{Lane, REQUEST_SLOTS, RESPONSE_SLOTS, Region};
 use super::ring::{Consumer, Header, INLINE_BYTES, Overrun, Slot};
 use crate::transport::Ending;
@@ -129,6 +129,8 @@ pub struct Channel {
     pub news: Option<News>,
     /// The last look found nothing.
     was_idle: bool,
+    /// How much of the front of the peer's bulk area its last message took, if that was little.
+    expected_bytes: u32,
     /// The peer's next request waits for a receive, or for room for its response.
     is_starved: bool,
     has_told_starved: bool,
@@ -164,6 +166,7 @@ impl Channel {
             has_untold_responses: false,
             news: None,
             was_idle: true,
+            expected_bytes: 0,
             is_starved: false,
             has_told_starved: false,
             is_response_blocked: false,
@@ -187,6 +190,16 @@ impl Channel {
     /// Whether the peer has sent nothing, and all that it sent before has been acknowledged.
     #[inline(always)]
     pub fn has_no_requests(&self) -> bool {
+        // If the next message is like the last, this fetches its payload together with its slot.
+        if self.expected_bytes != 0
+            && let Some(front) =
+                self.region
+                    .their_bulk(Lane::Requests, 0, self.expected_bytes as usize)
+        {
+            for offset in (0..front.length()).step_by(LINE_BYTES) {
+                prefetch_for_reading(front.as_ptr().wrapping_add(offset));
+            }
+        }
         self.was_idle && !self.requests_in.is_ready(&self.region.theirs().requests)
     }
 

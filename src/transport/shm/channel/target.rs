@@ -1,5 +1,7 @@
 //! Carrying out the peer's requests.
 
+use std::ops::RangeInclusive;
+
 use super::joint::Taken;
 use super::{
     ACKNOWLEDGES, BUDGET, COMPARE_SWAP, Channel, Closure, FETCH_ADD, IMMEDIATE, INVALIDATES, READ,
@@ -21,6 +23,8 @@ use crate::transport::work::{Operation, Segment};
 const TELL_AFTER: usize = 64 * SLOT_COST;
 /// A batch as large as this is part of a stream.
 const STREAM_COST: usize = 8 * SLOT_COST;
+/// Payloads that are outside their slots, and short enough to be fetched while they are awaited.
+const SHORT_PAYLOAD: RangeInclusive<usize> = INLINE_BYTES + 1..=256;
 /// In a batch, the slot this far ahead is fetched, so that reading it does not wait.
 const PREFETCH_SLOTS: usize = 12;
 
@@ -51,7 +55,13 @@ impl Channel {
                 self.tell_now();
             }
             // Someone has been waiting for this message, and the next slot is not yet in our cache.
-            if (self.was_idle && header.length == header.remaining) || spent >= BUDGET {
+            if self.was_idle && header.length == header.remaining {
+                let is_short =
+                    header.line == 0 && SHORT_PAYLOAD.contains(&(header.length as usize));
+                self.expected_bytes = if is_short { header.length } else { 0 };
+                break;
+            }
+            if spent >= BUDGET {
                 break;
             }
             prefetch_for_reading(
