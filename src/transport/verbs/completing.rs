@@ -260,7 +260,9 @@ fn succeeded(request: Request, timestamp: u64) -> Completion {
 
 #[inline(always)]
 fn received(receive: Receive, entry: &ibv_wc, timestamp: u64) -> Completion {
-    const WITH_WORD: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | ibv_wc_flags::IBV_WC_WITH_INV.0;
+    // Soft-RoCE passes on the kernel's flag, whose bit otherwise has a meaning only for datagrams.
+    const INVALIDATED: u32 = ibv_wc_flags::IBV_WC_WITH_INV.0 | ibv_wc_flags::IBV_WC_IP_CSUM_OK.0;
+    const WITH_WORD: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED;
     let mut completion = Completion::success(
         receive.cookie,
         Operation::Receive,
@@ -273,7 +275,7 @@ fn received(receive: Receive, entry: &ibv_wc, timestamp: u64) -> Completion {
         completion.immediate = unsafe { entry.imm_data_invalidated_rkey_union.imm_data };
         if entry.opcode == ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM {
             completion.operation = Operation::ReceiveImmediate;
-        } else if entry.wc_flags & ibv_wc_flags::IBV_WC_WITH_INV.0 != 0 {
+        } else if entry.wc_flags & INVALIDATED != 0 {
             completion.operation = Operation::ReceiveInvalidate;
         }
     }
@@ -298,6 +300,7 @@ fn status_of(status: Type) -> Status {
 fn hint(status: Type) -> &'static str {
     match status {
         IBV_WC_LOC_LEN_ERR => ": the message is longer than the receive",
+        IBV_WC_LOC_QP_OP_ERR => ": is the message longer than the receive, or its LMR freed?",
         IBV_WC_LOC_PROT_ERR => ": was the LMR freed with the operation posted?",
         IBV_WC_REM_ACCESS_ERR => ": the remote context, range or privilege is wrong",
         IBV_WC_REM_INV_REQ_ERR => {

@@ -1,0 +1,171 @@
+/*
+ * What only a verbs device shows: its names, IPv6, its faults, and its limits.
+ * Each case makes a Soft-RoCE device of its own, so these run only in the guest.
+ */
+#include "suite.h"
+
+#define IPV4 "203.0.113.1"
+#define IPV6 "2001:db8::1"
+
+const Exclusion exclusions[] = {{0}};
+
+/* A name keeps the transport that it first opened on, so each ia_params serves as its own name. */
+typeof(dat_ia_openv) __real_dat_ia_openv, __wrap_dat_ia_openv;
+DAT_RETURN __wrap_dat_ia_openv(DAT_NAME_PTR name, DAT_COUNT length, DAT_EVD_HANDLE *async,
+                               DAT_IA_HANDLE *ia, DAT_UINT32 major, DAT_UINT32 minor,
+                               DAT_BOOLEAN thread_safe)
+{
+    (void)name;
+    return __real_dat_ia_openv(getenv("DAPL_TRANSPORT"), length, async, ia, major, minor, thread_safe);
+}
+
+static void shell(const char *command)
+{
+    trying("%s", command);
+    EQUAL(system(command), 0);
+}
+
+static void make_device(void)
+{
+    shell("rdma link delete spare0 2>/dev/null; ip link delete spare 2>/dev/null;"
+          "ip link add spare type dummy && ip addr add " IPV4 "/24 dev spare &&"
+          "ip addr add " IPV6 "/64 dev spare nodad && ip link set spare up &&"
+          "rdma link add spare0 type rxe netdev spare");
+}
+
+static Node *node_on(const char *ia_params)
+{
+    trying("ia_params \"%s\"", ia_params);
+    CHECK(!setenv("DAPL_TRANSPORT", ia_params, 1));
+    return node_open();
+}
+
+static Address address_of(int family, const char *text)
+{
+    Address address = {.ss_family = family};
+    void *ip = family == AF_INET ? (void *)&((struct sockaddr_in *)&address)->sin_addr
+                                 : (void *)&((struct sockaddr_in6 *)&address)->sin6_addr;
+    EQUAL(inet_pton(family, text, ip), 1);
+    return address;
+}
+
+static void expect_address(Node *node, int family, const char *text)
+{
+    Address expected = address_of(family, text);
+    CHECK(!memcmp(&node->address, &expected, sizeof expected));
+}
+
+static void expect_absent(const char *ia_params)
+{
+    DAT_EVD_HANDLE async = DAT_HANDLE_NULL;
+    DAT_IA_HANDLE ia;
+    trying("ia_params \"%s\"", ia_params);
+    CHECK(!setenv("DAPL_TRANSPORT", ia_params, 1));
+    FAILS(dat_ia_open(IA_NAME, 8, &async, &ia), DAT_PROVIDER_NOT_FOUND);
+}
+
+/* Connects two adapters by an address of the second, and moves data both ways. */
+static void talk(Node *from, Node *to, Address address)
+{
+    End *active = end_new(from), *passive = end_new(to);
+    node_listen(to);
+    OK(dial_address(active, &address, to->qualifier));
+    OK(dat_cr_accept(expect_request(to->requests).cr_handle, passive->ep, 0, NULL));
+    ends_established(active, passive);
+    expect_working(active, passive);
+}
+
+CASE(every_name_of_a_port_opens_it)
+{
+    const char *names[] = {"spare0 1", "spare0 0", "spare 0", IPV4 " 0", "spare.example 0", "auto spare",
+                           "auto " IPV4};
+    make_device();
+    shell("echo " IPV4 " spare.example >>/etc/hosts");
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        Node *node = node_on(names[i]);
+        CHECK(!strcmp(node->limits.adapter_name, "spare0"));
+        expect_address(node, AF_INET, IPV4);
+        node_close(node);
+    }
+    CHECK(!strcmp(node_on("auto")->limits.adapter_name, "rxe0"));
+    CHECK(!strcmp(node_on("auto lo")->limits.adapter_name, "auto"));
+}
+
+CASE(an_absent_port_is_not_found_and_not_mentioned)
+{
+    const char *names[] = {"mlx5_0 1", "ib0 0", "rxe0 2", "lo 0", "127.0.0.1 0", "203.0.113.9 0"};
+    for (int i = 0; i < COUNT_OF(names); i++)
+        expect_absent(names[i]);
+    EQUAL(lseek(STDERR_FILENO, 0, SEEK_END), 0);
+}
+
+CASE(a_port_answers_on_each_of_its_addresses)
+{
+    make_device();
+    Node *both = node_on("spare0 1"), *other = node_on("spare0 1"), *only_v6 = node_on(IPV6 " 0");
+    expect_address(only_v6, AF_INET6, IPV6);
+    talk(other, both, address_of(AF_INET6, IPV6));
+    talk(other, both, address_of(AF_INET6, "::ffff:" IPV4));
+    talk(other, both, address_of(AF_INET, "127.0.0.1"));
+    talk(both, only_v6, only_v6->address);
+    talk(only_v6, both, only_v6->address);
+    FAILS(dial_address(end_new(only_v6), &both->address, both->qualifier), DAT_INVALID_ADDRESS);
+}
+
+CASE(a_port_that_goes_down_is_reported)
+{
+    make_device();
+    Node *node = node_on("spare0 1");
+    shell("ip link set spare down");
+    expect_event(node->async, DAT_ASYNC_ERROR_PROVIDER_INTERNAL_ERROR);
+    CHECK(!strcmp(node_on("auto spare")->limits.adapter_name, "auto"));
+}
+
+CASE(a_device_that_is_removed_ends_its_connections)
+{
+    make_device();
+    Node *node = node_on("spare0 1");
+    End *ends[] = {end_new(node), end_new(node)};
+    ends_connect(ends[0], ends[1]);
+    for (int i = 0; i < 4; i++)
+        OK(post(ends[i % 2], RECEIVE, 0, 8, i / 2));
+    /* Soft-RoCE waits until this process has gone. */
+    shell("rdma link delete spare0 &");
+    expect_event(node->async, DAT_ASYNC_ERROR_IA_CATASTROPHIC);
+    for (int i = 0; i < 2; i++) {
+        expect_ended(ends[i]);
+        EQUAL(expect_all_complete(ends[i]->receives, 2), 0);
+    }
+    node_close(node);
+}
+
+CASE(a_low_memlock_limit_is_named_with_its_remedy)
+{
+    Node *node = node_on("rxe0 1");
+    Region region;
+    CHECK(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){64 * KIB, 64 * KIB}) && !setuid(65534));
+    FAILS(try_register(node, node->pz, pages_new(MIB), MIB, DAT_MEM_PRIV_ALL_FLAG, &region),
+          DAT_INSUFFICIENT_RESOURCES);
+    CHECK(logged("64 KiB (RLIMIT_MEMLOCK)", "ulimit -l"));
+    region_new(node, PAGE, DAT_MEM_PRIV_ALL_FLAG);
+}
+
+/* Together they could overflow the largest completion queue that the device has. */
+CASE(deep_endpoints_share_one_dispatcher_and_flush_in_order)
+{
+    enum { ENDS = 5, DEPTH = 9000 };
+    Node *node = node_on("rxe0 1");
+    DAT_EVD_HANDLE evd = evd_new(node, 16, DAT_EVD_DTO_FLAG);
+    End *ends[ENDS];
+    for (int i = 0; i < ENDS; i++) {
+        ends[i] = end_new(node, .depth = DEPTH, .segments = 1, .receives = evd);
+        ends_connect(ends[i], end_new(node));
+        for (int posted = 0; posted < DEPTH; posted++)
+            OK(post(ends[i], RECEIVE, 0, 8, posted));
+    }
+    for (int i = 0; i < ENDS; i++) {
+        OK(dat_ep_disconnect(ends[i]->ep, DAT_CLOSE_ABRUPT_FLAG));
+        EQUAL(expect_all_complete(evd, DEPTH), 0);
+    }
+    expect_empty(evd);
+}
