@@ -4,8 +4,6 @@
 const Exclusion exclusions[] = {
     {"keys_follow_no_sequence", VERBS, "the device chooses its keys"},
     {"rmr_limits_the_range", SOFT_ROCE, "the driver checks the bounds of the LMR, not of the window"},
-    {"peer_killed_is_noticed_though_its_child_lives", VERBS,
-     "the kernel keeps a connection until the last process that inherited it has gone"},
     {"peer_scribbling_on_shared_memory_harms_only_its_connection", TCP | VERBS, "no memory is shared"},
     {"peer_scribbling_on_shared_memory_harms_only_its_connection", VALGRIND,
      "valgrind's mremap cannot duplicate a mapping"},

@@ -9,14 +9,15 @@
 
 const Exclusion exclusions[] = {{0}};
 
-/* A name keeps the transport that it first opened on, so each ia_params serves as its own name. */
+/* The fixtures always open IA_NAME. This turns them to an adapter of tests/verbs/dat.conf. */
+static const char *chosen;
 typeof(dat_ia_openv) __real_dat_ia_openv, __wrap_dat_ia_openv;
 DAT_RETURN __wrap_dat_ia_openv(DAT_NAME_PTR name, DAT_COUNT length, DAT_EVD_HANDLE *async,
                                DAT_IA_HANDLE *ia, DAT_UINT32 major, DAT_UINT32 minor,
                                DAT_BOOLEAN thread_safe)
 {
     (void)name;
-    return __real_dat_ia_openv(getenv("DAPL_TRANSPORT"), length, async, ia, major, minor, thread_safe);
+    return __real_dat_ia_openv((DAT_NAME_PTR)chosen, length, async, ia, major, minor, thread_safe);
 }
 
 static void shell(const char *command)
@@ -36,7 +37,7 @@ static void make_device(void)
 static Node *node_on(const char *ia_params)
 {
     trying("ia_params \"%s\"", ia_params);
-    CHECK(!setenv("DAPL_TRANSPORT", ia_params, 1));
+    chosen = ia_params;
     return node_open();
 }
 
@@ -60,7 +61,7 @@ static void expect_absent(const char *ia_params)
     DAT_EVD_HANDLE async = DAT_HANDLE_NULL;
     DAT_IA_HANDLE ia;
     trying("ia_params \"%s\"", ia_params);
-    CHECK(!setenv("DAPL_TRANSPORT", ia_params, 1));
+    chosen = ia_params;
     FAILS(dat_ia_open(IA_NAME, 8, &async, &ia), DAT_PROVIDER_NOT_FOUND);
 }
 

@@ -42,7 +42,6 @@ use super::{
 };
 use crate::error::{Detail, Error, Kind, Result, explain};
 use crate::os::poller::Poller;
-use crate::os::rdma;
 use crate::settings::{self, Setting};
 
 /// No device takes more, and each refusal costs a system call.
@@ -147,7 +146,7 @@ impl Verbs {
         let places: Box<dyn Iterator<Item = _>> = match place {
             Some(place) => Box::new([Place::find(place, 0)].into_iter()),
             None => Box::new(
-                rdma::ports()
+                place::ports()?
                     .into_iter()
                     .filter(|port| port.is_active())
                     .map(Place::at),

@@ -1,6 +1,9 @@
 //! Finds the port that a device name, an interface, an address or a host name stands for.
 
+use std::fs::File;
+use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::ffi::{CmChannel, CmId};
@@ -16,10 +19,27 @@ pub struct Place {
     pub channel: Arc<CmChannel>,
 }
 
+/// What opening a device takes, for us and for the two libraries.
+const DESCRIPTORS_NEEDED: usize = 10;
+
+/// Fails when descriptors are short, which sysfs and the libraries would pass off as no device.
+pub fn ports() -> Result<Vec<RdmaPort>> {
+    if !Path::new(rdma::SYSFS_DEVICES).exists() {
+        return Ok(Vec::new());
+    }
+    let spare = (0..DESCRIPTORS_NEEDED).map(|_| File::open(rdma::SYSFS_DEVICES));
+    match spare.collect::<io::Result<Vec<_>>>().map(drop) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+            Err(Error::system("open an RDMA device", error))
+        }
+        _ => Ok(rdma::ports()),
+    }
+}
+
 impl Place {
     /// `number` picks a device's port; 0 is the first that is active, or else the first.
     pub fn find(name: &str, number: u8) -> Result<Self> {
-        let ports = rdma::ports();
+        let ports = ports()?;
         if ports.is_empty() {
             return Err(not_found(format!(
                 "{name:?} needs an RDMA device, and this host has none"
