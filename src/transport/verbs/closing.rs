@@ -19,7 +19,7 @@ const PARTING_TIME: Duration = Duration::from_secs(30);
 impl Verbs {
     /// Has the next `settle` end a connection. Safe in the middle of a batch of completions.
     pub(super) fn condemn(&mut self, id: EndpointId, ending: Ending, cause: String) {
-        if let Some(connection) = &mut self.endpoints[id].connection
+        if let Some(connection) = &mut self.connections[id]
             && !connection.is_ending()
         {
             connection.verdict = Some((ending, cause));
@@ -38,10 +38,7 @@ impl Verbs {
     #[inline(never)]
     fn end_condemned(&mut self, to: &mut dyn Reporter) {
         while let Some(id) = self.condemned.pop_front() {
-            let connection = self
-                .endpoints
-                .get_mut(id)
-                .and_then(|it| it.connection.as_mut());
+            let connection = self.connections.get_mut(id);
             if let Some((ending, cause)) = connection.and_then(|it| it.verdict.take()) {
                 self.end(id, ending, &cause, &[], to);
             }
@@ -92,8 +89,7 @@ impl Verbs {
         let number = self.destroy_pair(id);
         self.drain_for(id, to);
         self.endpoint_of_pair.remove(&number.unwrap_or(u32::MAX));
-        let failure = self.endpoints[id]
-            .connection
+        let failure = self.connections[id]
             .take()
             .and_then(|it| self.flush(*it, to));
         self.flush_held_receives(id, to);
@@ -102,7 +98,7 @@ impl Verbs {
 
     /// Says goodbye and stops the pair. Tells whether the device will flush it.
     fn halt(&mut self, id: EndpointId, is_answer: bool) -> bool {
-        let Some(connection) = self.endpoints[id].connection.as_deref_mut() else {
+        let Some(connection) = self.connections[id].as_deref_mut() else {
             return false;
         };
         let was = std::mem::replace(&mut connection.phase, Phase::Closing);
@@ -134,23 +130,14 @@ impl Verbs {
         loop {
             self.drain_for(id, to);
             let draws_on_pool = |it: &Connection| it.draws_on_pool;
-            if !self.is_iwarp
-                && self.endpoints[id]
-                    .connection
-                    .as_deref()
-                    .is_some_and(draws_on_pool)
-            {
+            if !self.is_iwarp && self.connections[id].as_deref().is_some_and(draws_on_pool) {
                 self.collect_device_events();
                 self.remind();
             }
             let is_busy = |it: &Connection| {
                 !it.requests.posted.is_empty() || (it.draws_on_pool && !self.is_iwarp)
             };
-            if !self.endpoints[id]
-                .connection
-                .as_deref()
-                .is_some_and(is_busy)
-            {
+            if !self.connections[id].as_deref().is_some_and(is_busy) {
                 return;
             }
             if Instant::now() >= due {
@@ -162,7 +149,7 @@ impl Verbs {
 
     /// Gives the number that the pair had.
     fn destroy_pair(&mut self, id: EndpointId) -> Option<u32> {
-        let connection = self.endpoints[id].connection.as_deref_mut()?;
+        let connection = self.connections[id].as_deref_mut()?;
         connection
             .requests
             .binds
@@ -178,24 +165,26 @@ impl Verbs {
     fn flush(&mut self, connection: Connection, to: &mut dyn Reporter) -> Option<String> {
         let Connection {
             endpoint,
-            requests,
-            receives,
+            mut requests,
+            mut receives,
             ..
         } = connection;
-        let posted = requests.posted.iter().filter(|request| !request.is_marker);
-        let posted = posted.map(|request| (request.cookie, request.operation));
-        let held = requests
-            .held
-            .iter()
-            .map(|held| (held.work.cookie, held.work.operation));
-        let receives = receives
-            .iter()
-            .map(|receive| (receive.cookie, Operation::Receive));
-        for (cookie, operation) in posted.chain(held).chain(receives) {
+        let mut flush = |cookie, operation| {
             to.completed(
                 endpoint,
                 &Completion::failure(cookie, operation, Status::Flushed),
             );
+        };
+        while let Some(request) = requests.posted.pop() {
+            if !request.is_marker {
+                flush(request.cookie, request.operation);
+            }
+        }
+        for held in &requests.held {
+            flush(held.work.cookie, held.work.operation);
+        }
+        while let Some(receive) = receives.pop() {
+            flush(receive.cookie, Operation::Receive);
         }
         self.memory.pending_binds -= requests.binds.len();
         self.queues.release(connection.request_lease);
@@ -212,7 +201,7 @@ impl Verbs {
     }
 
     pub(super) fn finish_requests(&mut self, id: EndpointId, to: &mut dyn Reporter) {
-        match self.endpoints[id].connection.as_deref_mut() {
+        match self.connections[id].as_deref_mut() {
             Some(connection) if matches!(connection.phase, Phase::Open) => {
                 connection.requests.is_finishing = true
             }
@@ -223,7 +212,7 @@ impl Verbs {
 
     /// Reports the endpoint's completions, and has the device tell of its last silent requests.
     pub(super) fn sound(&mut self, id: EndpointId, to: &mut dyn Reporter) {
-        if let Some(connection) = &mut self.endpoints[id].connection
+        if let Some(connection) = &mut self.connections[id]
             && connection.requests.held.is_empty()
             && let Err(error) = connection.mark_tail()
         {

@@ -2,29 +2,94 @@
 
 use rdma_sys::ibv_wc_status::*;
 use rdma_sys::{ibv_wc, ibv_wc_flags, ibv_wc_opcode};
+use smallvec::SmallVec;
 
 use super::Verbs;
 use super::endpoint::{Phase, Receive, Request, Ticket};
 use super::ffi::{Batch, status_text};
 use super::queues::QueueKey;
-use crate::transport::id::EndpointId;
+use crate::transport::id::{EndpointId, QueueId};
 use crate::transport::work::{Completion, Operation, Status, WorkFlags};
 use crate::transport::{Ending, Reporter};
 
-/// What one pass over a queue's rings came to.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Pass {
-    pub has_moved: bool,
-    may_have_more: bool,
-}
+/// Soft-RoCE passes on the kernel's flag, whose bit otherwise has a meaning only for datagrams.
+const INVALIDATED: u32 = ibv_wc_flags::IBV_WC_WITH_INV.0 | ibv_wc_flags::IBV_WC_IP_CSUM_OK.0;
+/// The receive came with immediate data, or with a key that it invalidated.
+const WITH_WORD: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED;
 
 impl Verbs {
-    /// Reports a batch from each ring of a queue. Ends no connection: `settle` must follow.
     #[inline(always)]
-    pub(super) fn reap(&mut self, key: QueueKey, to: &mut dyn Reporter) -> Pass {
-        let mut pass = Pass::default();
+    pub(super) fn poll_queue(&mut self, queue: Option<QueueId>, to: &mut dyn Reporter) -> bool {
+        let Some(ring) = queue.and_then(|queue| self.queues.sole_ring(queue)) else {
+            return self.poll_rings(queue, to);
+        };
         let mut batch = Batch::new();
-        let mut index = 0;
+        let entries = ring.poll(&mut batch);
+        if entries.is_empty() {
+            return false;
+        }
+        for entry in entries {
+            if self.complete_routinely(entry, to).is_none() {
+                self.complete(entry, 0, to);
+            }
+        }
+        self.settle(to);
+        true
+    }
+
+    /// Reports a success that needs nothing else done. On `None` it has changed nothing.
+    #[inline(always)]
+    fn complete_routinely(&mut self, entry: &ibv_wc, to: &mut dyn Reporter) -> Option<()> {
+        if entry.status != IBV_WC_SUCCESS {
+            return None;
+        }
+        match Ticket::decode(entry.wr_id) {
+            Ticket::Receive(id) if entry.wc_flags & WITH_WORD == 0 => {
+                let connection = self.connections.get_mut(id)?;
+                if !matches!(connection.phase, Phase::Open) || connection.receive_lease.is_urgent {
+                    return None;
+                }
+                let receive = connection.receives.pop_if(|receive| !receive.quiet)?;
+                to.succeeded(id, receive.cookie, Operation::Receive, entry.byte_len);
+            }
+            Ticket::Request(id, number) => {
+                let connection = self.connections.get_mut(id)?;
+                let posted = &mut connection.requests.posted;
+
+                if posted.first_number() != number || connection.request_lease.is_urgent {
+                    return None;
+                }
+                let request = posted.pop_if(Request::is_plain)?;
+                to.succeeded(id, request.cookie, request.operation, request.length);
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn poll_rings(&mut self, queue: Option<QueueId>, to: &mut dyn Reporter) -> bool {
+        let mut most = 0;
+        if queue.is_some() {
+            most = self.reap(QueueKey::of(queue), to);
+        } else {
+            let in_use = self
+                .queues
+                .all
+                .iter()
+                .filter(|(_, queue)| !queue.rings.is_empty());
+            for key in in_use.map(|(key, _)| key).collect::<SmallVec<[_; 16]>>() {
+                most = most.max(self.reap(key, to));
+            }
+        }
+        self.settle(to);
+        most != 0
+    }
+
+    /// Reports a batch from each ring of a queue, and gives the size of the largest.
+    fn reap(&mut self, key: QueueKey, to: &mut dyn Reporter) -> usize {
+        let mut batch = Batch::new();
+        let (mut index, mut most) = (0, 0);
         while let Some(queue) = self.queues.all.get(key)
             && let Some(ring) = queue.rings.get(index)
         {
@@ -37,11 +102,10 @@ impl Verbs {
                 }
                 entries.len()
             };
-            pass.has_moved |= count != 0;
-            pass.may_have_more |= count == Batch::SIZE;
+            most = most.max(count);
             index += 1;
         }
-        pass
+        most
     }
 
     #[inline(never)]
@@ -58,21 +122,13 @@ impl Verbs {
     }
 
     /// Reports all that a queue holds. `settle` must follow.
-    #[inline(never)]
-    pub(super) fn drain(&mut self, key: QueueKey, to: &mut dyn Reporter) -> bool {
-        let mut has_moved = false;
-        loop {
-            let pass = self.reap(key, to);
-            has_moved |= pass.has_moved;
-            if !pass.may_have_more {
-                return has_moved;
-            }
-        }
+    pub(super) fn drain(&mut self, key: QueueKey, to: &mut dyn Reporter) {
+        while self.reap(key, to) == Batch::SIZE {}
     }
 
     /// Reports all that an endpoint's queues hold. `settle` must follow.
     pub(super) fn drain_for(&mut self, id: EndpointId, to: &mut dyn Reporter) {
-        if let Some(connection) = &self.endpoints[id].connection {
+        if let Some(connection) = &self.connections[id] {
             let (requests, receives) = (connection.request_lease.key, connection.receive_lease.key);
             self.drain(requests, to);
             if receives != requests {
@@ -86,41 +142,27 @@ impl Verbs {
         self.settle(to);
     }
 
-    #[inline(always)]
-    fn complete(&mut self, entry: &ibv_wc, timestamp: u64, to: &mut dyn Reporter) {
+    /// Ends no connection: `settle` must follow. Gives `None` for an entry that matches no record.
+    #[inline(never)]
+    fn complete(&mut self, entry: &ibv_wc, timestamp: u64, to: &mut dyn Reporter) -> Option<()> {
         match Ticket::decode(entry.wr_id) {
-            Ticket::Receive(id) => self.complete_receive(id, entry, timestamp, to),
-            Ticket::Request(id, number) => self.complete_request(id, number, entry, timestamp, to),
-            Ticket::SharedReceive(queue, slot) => {
-                self.complete_shared_receive(queue, slot, entry, timestamp, to)
+            Ticket::Receive(id) => {
+                let receive = *self.connections.get_mut(id)?.receives.pop()?;
+                self.report_receive(id, receive, entry, timestamp, to);
             }
-        };
-    }
-
-    /// Like the other two, gives `None` for an entry that matches no record.
-    #[inline(always)]
-    fn complete_receive(
-        &mut self,
-        id: EndpointId,
-        entry: &ibv_wc,
-        timestamp: u64,
-        to: &mut dyn Reporter,
-    ) -> Option<()> {
-        let endpoint = self.endpoints.get_mut(id)?;
-        let connection = endpoint.connection.as_deref_mut()?;
-        let mut receive = connection.receives.pop_front()?;
-        receive.quiet |= endpoint.config.solicited_only;
-        let is_routine =
-            matches!(connection.phase, Phase::Open) && !connection.receive_lease.is_urgent;
-        if is_routine && entry.status == IBV_WC_SUCCESS {
-            to.completed(id, &received(receive, entry, timestamp));
-        } else {
-            self.report_receive(id, receive, entry, timestamp, to);
+            Ticket::Request(id, number) => {
+                // Those before it were silent, and so they succeeded.
+                let posted = &mut self.connections.get_mut(id)?.requests.posted;
+                let request = *posted.pop_through(number)?;
+                self.report_request(id, request, entry, timestamp, to);
+            }
+            Ticket::SharedReceive(queue, slot) => {
+                self.complete_shared_receive(queue, slot, entry, timestamp, to)?;
+            }
         }
         Some(())
     }
 
-    #[inline(never)]
     pub(super) fn report_receive(
         &mut self,
         id: EndpointId,
@@ -129,7 +171,7 @@ impl Verbs {
         timestamp: u64,
         to: &mut dyn Reporter,
     ) {
-        let Some(connection) = &self.endpoints[id].connection else {
+        let Some(connection) = &self.connections[id] else {
             return;
         };
         let is_urgent = connection.receive_lease.is_urgent;
@@ -156,36 +198,6 @@ impl Verbs {
         }
     }
 
-    #[inline(always)]
-    fn complete_request(
-        &mut self,
-        id: EndpointId,
-        number: u32,
-        entry: &ibv_wc,
-        timestamp: u64,
-        to: &mut dyn Reporter,
-    ) -> Option<()> {
-        let connection = self.endpoints.get_mut(id)?.connection.as_deref_mut()?;
-        let requests = &mut connection.requests;
-        let from_here = requests.count.wrapping_sub(number) as usize;
-        if from_here != requests.posted.len() {
-            // Those before it were silent, and so they succeeded.
-            let silent = requests.posted.len().checked_sub(from_here)?;
-            requests.posted.drain(..silent);
-        }
-        let request = requests.posted.pop_front()?;
-        // A pending bind makes the lease urgent, and a marker is suppressed.
-        let is_routine =
-            !connection.request_lease.is_urgent && !request.flags.contains(WorkFlags::SUPPRESS);
-        if is_routine && entry.status == IBV_WC_SUCCESS {
-            to.completed(id, &succeeded(request, timestamp));
-        } else {
-            self.report_request(id, request, entry, timestamp, to);
-        }
-        Some(())
-    }
-
-    #[inline(never)]
     fn report_request(
         &mut self,
         id: EndpointId,
@@ -194,26 +206,38 @@ impl Verbs {
         timestamp: u64,
         to: &mut dyn Reporter,
     ) {
-        let Some(connection) = &mut self.endpoints[id].connection else {
+        let Some(connection) = &mut self.connections[id] else {
             return;
         };
         let is_urgent = connection.request_lease.is_urgent;
-        connection.requests.markers -= usize::from(request.is_marker);
-        if request.operation == Operation::Bind {
+        let Request {
+            cookie,
+            length,
+            operation,
+            flags,
+            ..
+        } = request;
+        connection.requests.markers -= u32::from(request.is_marker);
+        if operation == Operation::Bind {
             connection.requests.binds.pop_front();
             self.memory.pending_binds -= 1;
         }
         if entry.status != IBV_WC_SUCCESS {
             if !request.is_marker {
                 let status = status_of(entry.status);
-                to.completed(
-                    id,
-                    &Completion::failure(request.cookie, request.operation, status),
-                );
+                to.completed(id, &Completion::failure(cookie, operation, status));
             }
-            self.note_failure(id, request.operation, entry);
-        } else if !request.flags.contains(WorkFlags::SUPPRESS) {
-            to.completed(id, &succeeded(request, timestamp));
+            self.note_failure(id, operation, entry);
+        } else if !flags.contains(WorkFlags::SUPPRESS) {
+            let success =
+                Completion::success(cookie, operation, length, flags.contains(WorkFlags::QUIET));
+            to.completed(
+                id,
+                &Completion {
+                    timestamp,
+                    ..success
+                },
+            );
         }
         if is_urgent {
             self.advance(id);
@@ -223,7 +247,7 @@ impl Verbs {
     /// Any failure means that the device has stopped the pair.
     #[cold]
     fn note_failure(&mut self, id: EndpointId, operation: Operation, entry: &ibv_wc) {
-        let Some(connection) = &mut self.endpoints[id].connection else {
+        let Some(connection) = &mut self.connections[id] else {
             return;
         };
         if entry.status != IBV_WC_WR_FLUSH_ERR {
@@ -249,20 +273,7 @@ impl Verbs {
     }
 }
 
-#[inline(always)]
-fn succeeded(request: Request, timestamp: u64) -> Completion {
-    let quiet = request.flags.contains(WorkFlags::QUIET);
-    Completion {
-        timestamp,
-        ..Completion::success(request.cookie, request.operation, request.length, quiet)
-    }
-}
-
-#[inline(always)]
 fn received(receive: Receive, entry: &ibv_wc, timestamp: u64) -> Completion {
-    // Soft-RoCE passes on the kernel's flag, whose bit otherwise has a meaning only for datagrams.
-    const INVALIDATED: u32 = ibv_wc_flags::IBV_WC_WITH_INV.0 | ibv_wc_flags::IBV_WC_IP_CSUM_OK.0;
-    const WITH_WORD: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED;
     let mut completion = Completion::success(
         receive.cookie,
         Operation::Receive,

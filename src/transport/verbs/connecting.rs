@@ -48,7 +48,7 @@ impl Verbs {
         };
         let mut connection = self.new_connection(id, peer, Phase::Resolving(attempt))?;
         connection.cm_id = Some(cm_id);
-        self.endpoints[id].connection = Some(connection);
+        self.connections[id] = Some(connection);
         self.owners.insert(tag, Owner::Endpoint(id));
         if let Some(due) = dial
             .timeout
@@ -98,10 +98,7 @@ impl Verbs {
 
     /// Takes the step of resolution that follows an event, which after a failure is the same again.
     fn resolve(&mut self, id: EndpointId, after: Type) -> io::Result<()> {
-        let connection = self.endpoints[id]
-            .connection
-            .as_deref_mut()
-            .ok_or_else(gone)?;
+        let connection = self.connections[id].as_deref_mut().ok_or_else(gone)?;
         let (Phase::Resolving(attempt), Some(cm_id)) = (&mut connection.phase, &connection.cm_id)
         else {
             return Ok(());
@@ -130,12 +127,12 @@ impl Verbs {
 
     fn send_request(&mut self, id: EndpointId) -> io::Result<()> {
         self.prime(id)?;
-        let (endpoint, limits) = (&mut self.endpoints[id], &self.description.limits);
+        let (endpoint, limits) = (&self.endpoints[id], &self.description.limits);
         let terms = Terms {
             reads_in: endpoint.config.reads_in.max(1).min(limits.reads_in) as u8,
             reads_out: endpoint.config.reads_out.max(1).min(limits.reads_out) as u8,
         };
-        let connection = endpoint.connection.as_deref_mut().ok_or_else(gone)?;
+        let connection = self.connections.get_mut(id).ok_or_else(gone)?;
         let Phase::Resolving(attempt) = std::mem::replace(&mut connection.phase, Phase::Dialling)
         else {
             return Err(gone());
@@ -146,10 +143,7 @@ impl Verbs {
 
     /// Moves the receives that were posted early to the device.
     pub(super) fn prime(&mut self, id: EndpointId) -> io::Result<()> {
-        let connection = self.endpoints[id]
-            .connection
-            .as_deref_mut()
-            .ok_or_else(gone)?;
+        let connection = self.connections[id].as_deref_mut().ok_or_else(gone)?;
         let (cm_id, pair) = connection.parts()?;
         cm_id.initialise(pair)?;
         connection.receive_room = connection.receive_capacity;
@@ -162,10 +156,7 @@ impl Verbs {
         id: EndpointId,
         terms: Option<Terms>,
     ) -> io::Result<(&mut CmId, &QueuePair)> {
-        let connection = self.endpoints[id]
-            .connection
-            .as_deref_mut()
-            .ok_or_else(gone)?;
+        let connection = self.connections[id].as_deref_mut().ok_or_else(gone)?;
         let (cm_id, pair) = connection.parts()?;
         cm_id.activate(pair, terms)?;
         connection.draws_on_pool = pair.has_pool();
@@ -173,7 +164,7 @@ impl Verbs {
     }
 
     pub(super) fn open(&mut self, id: EndpointId, private_data: &[u8], to: &mut dyn Reporter) {
-        if let Some(connection) = &mut self.endpoints[id].connection
+        if let Some(connection) = &mut self.connections[id]
             && matches!(connection.phase, Phase::Dialling | Phase::Accepting)
         {
             let is_active = matches!(connection.phase, Phase::Dialling);
@@ -193,7 +184,7 @@ impl Verbs {
 
     /// Handles what the connection manager says of an endpoint's connection.
     pub(super) fn follow(&mut self, id: EndpointId, event: &CmEvent, to: &mut dyn Reporter) {
-        let Some(connection) = &self.endpoints[id].connection else {
+        let Some(connection) = &self.connections[id] else {
             return;
         };
         let is_open = matches!(connection.phase, Phase::Open);

@@ -6,20 +6,56 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
+use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::ffi::{CmId, QueuePair, Window};
+use super::ledger::Ledger;
 use super::queues::Lease;
-use crate::transport::id::{EndpointId, SharedQueueId};
+use crate::transport::id::{EndpointId, Id, SharedQueueId};
+use crate::transport::keys::LastGrant;
 use crate::transport::work::{Operation, Segment, Work, WorkFlags};
 use crate::transport::{Ending, EndpointConfig};
+
+/// The longest run of suppressed requests without a signal.
+const MOST_SILENT: u32 = 63;
 
 pub struct Endpoint {
     pub config: EndpointConfig,
     pub held_receives: VecDeque<HeldReceive>,
-    pub connection: Option<Box<Connection>>,
+}
+
+/// The connection of each endpoint. Apart from the endpoints, so that a post finds it in one step.
+#[derive(Default)]
+pub struct Connections(Vec<Option<Box<Connection>>>);
+
+impl Connections {
+    pub fn add_endpoint(&mut self, id: EndpointId) {
+        if self.0.len() <= id.index() {
+            self.0.resize_with(id.index() + 1, || None);
+        }
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: EndpointId) -> Option<&mut Connection> {
+        self.0.get_mut(id.index())?.as_deref_mut()
+    }
+}
+
+impl Index<EndpointId> for Connections {
+    type Output = Option<Box<Connection>>;
+
+    fn index(&self, id: EndpointId) -> &Self::Output {
+        &self.0[id.index()]
+    }
+}
+
+impl IndexMut<EndpointId> for Connections {
+    fn index_mut(&mut self, id: EndpointId) -> &mut Self::Output {
+        &mut self.0[id.index()]
+    }
 }
 
 /// What a work request's id says.
@@ -54,7 +90,7 @@ impl Ticket {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Receive {
     pub cookie: u64,
     pub quiet: bool,
@@ -76,21 +112,32 @@ pub struct Request {
 }
 
 impl Request {
+    pub const MARKER: Self = Self {
+        cookie: 0,
+        length: 0,
+        operation: Operation::Write,
+        flags: WorkFlags::SUPPRESS,
+        is_marker: true,
+    };
+
     #[inline(always)]
     pub fn new(work: &Work, length: u32) -> Self {
-        let Work {
-            cookie,
-            operation,
-            flags,
-            ..
-        } = *work;
         Self {
-            cookie,
+            cookie: work.cookie,
             length,
-            operation,
-            flags,
+            operation: work.operation,
+            flags: work.flags,
             is_marker: false,
         }
+    }
+
+    /// Whether its success can be reported the short way.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        !self
+            .flags
+            .intersects(WorkFlags::SUPPRESS | WorkFlags::QUIET)
+            && self.operation.is_ordinary()
     }
 }
 
@@ -119,6 +166,7 @@ pub struct Attempt {
     pub tries: u64,
 }
 
+#[repr(u8)]
 pub enum Phase {
     Resolving(Attempt),
     Dialling,
@@ -128,19 +176,16 @@ pub enum Phase {
 }
 
 /// The requests of a connection.
-#[derive(Default)]
 pub struct Requests {
     /// Those on the device.
-    pub posted: VecDeque<Request>,
+    pub posted: Ledger<Request>,
     /// Empty unless the device is full, or the connection is about to end.
     pub held: VecDeque<HeldRequest>,
     /// One for each posted bind, in order. `None` if it only unbinds.
     pub binds: VecDeque<Option<PendingBind>>,
     /// How many the device takes, with one place more for a marker.
-    pub room: usize,
-    pub markers: usize,
-    /// How many have ever been posted.
-    pub count: u32,
+    pub room: u32,
+    pub markers: u32,
     /// How many of the last ones will give no completion if they succeed.
     pub silent: u32,
     pub most_silent: u32,
@@ -151,9 +196,32 @@ pub struct Requests {
 }
 
 impl Requests {
+    pub fn new(room: u32, inline_bytes: u32) -> Self {
+        Self {
+            posted: Ledger::new(room + 1, Request::MARKER),
+            held: VecDeque::new(),
+            binds: VecDeque::new(),
+            room,
+            markers: 0,
+            silent: 0,
+            most_silent: (room / 2).min(MOST_SILENT),
+            inline_below: if inline_bytes == 0 {
+                0
+            } else {
+                inline_bytes + 1
+            },
+            is_finishing: false,
+        }
+    }
+
     /// Those that the program posted.
-    pub fn outstanding(&self) -> usize {
-        self.posted.len() - self.markers + self.held.len()
+    pub fn outstanding(&self) -> u32 {
+        self.posted.len() - self.markers + self.held.len() as u32
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.posted.len() < self.room
     }
 
     #[inline(always)]
@@ -161,12 +229,10 @@ impl Requests {
         length < self.inline_below && !operation.has_response()
     }
 
-    /// Notes a request that the device has taken.
-    #[inline(always)]
-    pub fn record(&mut self, request: Request, is_signalled: bool) {
-        self.posted.push_back(request);
-        self.count = self.count.wrapping_add(1);
-        self.silent = if is_signalled { 0 } else { self.silent + 1 };
+    /// Notes a signalled request that the device has taken.
+    pub fn record(&mut self, request: Request) {
+        self.posted.push(request);
+        self.silent = 0;
     }
 }
 
@@ -175,15 +241,19 @@ pub struct Connection {
     pub pair: Option<QueuePair>,
     pub cm_id: Option<CmId>,
     pub endpoint: EndpointId,
+    /// The regions of the last request and of the last receive.
+    pub last_source: LastGrant,
+    pub last_target: LastGrant,
+    pub solicited_only: bool,
     pub phase: Phase,
     pub peer: SocketAddr,
     pub requests: Requests,
     pub request_lease: Lease,
     /// Those on the device.
-    pub receives: VecDeque<Receive>,
+    pub receives: Ledger<Receive>,
     /// How many the device takes: none until the pair has been initialised.
-    pub receive_room: usize,
-    pub receive_capacity: usize,
+    pub receive_room: u32,
+    pub receive_capacity: u32,
     pub receive_lease: Lease,
     /// Why it is to end, once the completions at hand have been reported.
     pub verdict: Option<(Ending, String)>,
@@ -208,7 +278,7 @@ impl Connection {
 
     #[inline(always)]
     pub fn next_ticket(&self) -> u64 {
-        Ticket::Request(self.endpoint, self.requests.count).encode()
+        Ticket::Request(self.endpoint, self.requests.posted.next_number()).encode()
     }
 
     /// Gives a request to the device, which has room. A signal now and then frees the places of
@@ -223,18 +293,28 @@ impl Connection {
         segments: &[Segment],
         length: u32,
     ) -> io::Result<()> {
-        let requests = &self.requests;
-        let is_signalled =
-            !work.flags.contains(WorkFlags::SUPPRESS) || requests.silent >= requests.most_silent;
+        let ticket = self.next_ticket();
+        let (Some(pair), requests) = (&self.pair, &mut self.requests) else {
+            return Err(io::ErrorKind::NotConnected.into());
+        };
+        let (mut flags, mut silent) = (work.flags, 0);
+        if flags.contains(WorkFlags::SUPPRESS) {
+            if requests.silent < requests.most_silent {
+                silent = requests.silent + 1;
+            } else {
+                flags.remove(WorkFlags::SUPPRESS);
+            }
+        }
+        // Recorded first, so that little has to be kept over the call.
+        requests.silent = silent;
+        requests.posted.push(Request::new(work, length));
         let is_inline = requests.goes_inline(work.operation, length);
         // SAFETY: the caller's promise.
-        unsafe {
-            self.pair()?
-                .post(self.next_ticket(), work, segments, is_signalled, is_inline)
-        }?;
-        self.requests
-            .record(Request::new(work, length), is_signalled);
-        Ok(())
+        unsafe { pair.post(ticket, work, flags, segments, is_inline) }.inspect_err(|_| {
+            requests.posted.retract();
+            // The run before it may have been silent, and a needless signal does no harm.
+            requests.silent = requests.most_silent;
+        })
     }
 
     /// Posts a write of nothing, which needs no key and which the peer's program cannot see.
@@ -246,34 +326,31 @@ impl Connection {
         // SAFETY: there are no segments.
         unsafe {
             self.pair()?
-                .post(self.next_ticket(), &work, &[], true, false)
+                .post(self.next_ticket(), &work, work.flags, &[], false)
         }?;
-        self.requests.record(request, true);
+        self.requests.record(request);
         Ok(())
     }
 
     /// Makes sure that the device will tell when the last posted request is over.
     pub fn mark_tail(&mut self) -> io::Result<()> {
-        if self.requests.silent > 0 && !self.requests.posted.is_empty() {
-            let work = Work {
-                flags: WorkFlags::SUPPRESS,
-                ..Work::default()
-            };
-            self.submit_nothing(Request {
-                is_marker: true,
-                ..Request::new(&work, 0)
-            })?;
+        let posted = &self.requests.posted;
+        if self.requests.silent > 0 && !posted.is_empty() && posted.len() <= self.requests.room {
+            self.submit_nothing(Request::MARKER)?;
             self.requests.markers += 1;
         }
         Ok(())
     }
 
     #[inline(always)]
-    pub fn submit_receive(&mut self, receive: Receive, segments: &[Segment]) -> io::Result<()> {
-        self.pair()?
-            .post_receive(Ticket::Receive(self.endpoint).encode(), segments)?;
-        self.receives.push_back(receive);
-        Ok(())
+    pub fn submit_receive(&mut self, mut receive: Receive, segments: &[Segment]) -> io::Result<()> {
+        let Some(pair) = &self.pair else {
+            return Err(io::ErrorKind::NotConnected.into());
+        };
+        receive.quiet |= self.solicited_only;
+        self.receives.push(receive);
+        pair.post_receive(Ticket::Receive(self.endpoint).encode(), segments)
+            .inspect_err(|_| self.receives.retract())
     }
 }
 

@@ -137,7 +137,7 @@ impl Verbs {
             match self.device.next_event() {
                 Ok(DeviceEvent::PairDrained { number }) => {
                     if let Some(&id) = self.endpoint_of_pair.get(&number)
-                        && let Some(connection) = &mut self.endpoints[id].connection
+                        && let Some(connection) = &mut self.connections[id]
                     {
                         connection.draws_on_pool = false;
                     }
@@ -229,7 +229,7 @@ impl Verbs {
     }
 
     fn is_open(&self, id: EndpointId) -> bool {
-        let connection = self.endpoints[id].connection.as_ref();
+        let connection = self.connections[id].as_ref();
         connection
             .is_some_and(|connection| matches!(connection.phase, super::endpoint::Phase::Open))
     }

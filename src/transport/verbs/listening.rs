@@ -105,7 +105,7 @@ impl Verbs {
         let Offer { cm_id, terms, .. } = self.offers.remove(offer);
         self.owners.insert(cm_id.tag(), Owner::Endpoint(id));
         connection.cm_id = Some(cm_id);
-        self.endpoints[id].connection = Some(connection);
+        self.connections[id] = Some(connection);
         let accepted = self.prime(id).and_then(|()| {
             let (cm_id, pair) = self.activate(id, Some(terms))?;
             cm_id.accept(pair, terms, private_data)

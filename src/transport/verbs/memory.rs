@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use super::endpoint::{PendingBind, Request};
 use super::ffi::{Domain, Region, Window};
 use super::posting::refused;
+
 use super::{Verbs, device_error};
 use crate::error::{Detail, Error, Result};
 use crate::transport::id::{EndpointId, IdMap, WindowId, ZoneId};
@@ -121,13 +122,14 @@ impl Verbs {
         }
         self.memory.regions.remove(&key);
         self.memory.keys.remove(key);
+
         Ok(())
     }
 
     /// Frees the windows that the program has let go of before it saw them bound.
     fn abandon_binds_to(&mut self, region: u32) {
         for id in self.connected() {
-            let connection = self.endpoints[id].connection.iter_mut();
+            let connection = self.connections[id].iter_mut();
             for bind in connection.flat_map(|connection| &mut connection.requests.binds) {
                 bind.take_if(|bind| bind.region == region);
             }
@@ -167,10 +169,10 @@ impl Verbs {
         to: &mut dyn Reporter,
     ) -> Result<u32> {
         self.make_room(id, work, to)?;
-        let Some(connection) = self.endpoints[id].connection.as_deref_mut() else {
+        let Some(connection) = self.connections[id].as_deref_mut() else {
             return Ok(0);
         };
-        if connection.requests.posted.len() >= connection.requests.room {
+        if !connection.requests.has_room() {
             let cause = "a bind cannot wait behind more requests than the device holds";
             return Err(Error::exhausted(Detail::ResourceMemory, cause));
         }
@@ -202,7 +204,7 @@ impl Verbs {
                 region: binding.range.key,
                 _window: window.clone(),
             };
-            connection.requests.record(request, true);
+            connection.requests.record(request);
             connection.requests.binds.push_back(Some(pending));
             connection.has_confined_windows |= state.is_confined;
             state.bound = Some((window, id));

@@ -9,12 +9,14 @@ mod describe;
 mod endpoint;
 mod events;
 mod ffi;
+mod ledger;
 mod listening;
 mod memory;
 mod pairing;
 mod place;
 mod posting;
 mod queues;
+
 mod shared;
 
 use std::collections::VecDeque;
@@ -27,7 +29,7 @@ use rustc_hash::FxHashMap;
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 
-use self::endpoint::{Endpoint, Receive};
+use self::endpoint::{Connections, Endpoint, Receive};
 use self::ffi::{CmChannel, CmEvent, CmId, Device, DeviceEvent, Domain};
 use self::listening::{Listener, Offer};
 use self::memory::Memory;
@@ -88,6 +90,7 @@ impl Tuning {
 
 pub struct Verbs {
     endpoints: IdMap<EndpointId, Endpoint>,
+    connections: Connections,
     endpoint_of_pair: FxHashMap<u32, EndpointId>,
     /// Those that `settle` is to end.
     condemned: VecDeque<EndpointId>,
@@ -183,6 +186,7 @@ impl Verbs {
         let most_entries = attributes.max_cqe as u32;
         let verbs = Self {
             endpoints: IdMap::default(),
+            connections: Connections::default(),
             endpoint_of_pair: FxHashMap::default(),
             condemned: VecDeque::new(),
             memory: Memory::default(),
@@ -213,18 +217,6 @@ impl Verbs {
     fn new_tag(&mut self) -> usize {
         self.last_tag += 1;
         self.last_tag
-    }
-
-    #[inline(never)]
-    fn poll_all(&mut self, to: &mut dyn Reporter) -> bool {
-        let in_use = self
-            .queues
-            .all
-            .iter()
-            .filter(|(_, queue)| !queue.rings.is_empty());
-        let keys: smallvec::SmallVec<[_; 16]> = in_use.map(|(key, _)| key).collect();
-        keys.into_iter()
-            .fold(false, |has_moved, key| self.drain(key, to) | has_moved)
     }
 }
 
@@ -326,9 +318,9 @@ impl Transport for Verbs {
             Endpoint {
                 config: *config,
                 held_receives,
-                connection: None,
             },
         );
+        self.connections.add_endpoint(id);
         Ok(())
     }
 
@@ -433,12 +425,7 @@ impl Transport for Verbs {
     }
 
     fn poll(&mut self, queue: Option<QueueId>, to: &mut dyn Reporter) -> bool {
-        let has_moved = match queue {
-            Some(_) => self.reap(QueueKey::of(queue), to).has_moved,
-            None => self.poll_all(to),
-        };
-        self.settle(to);
-        has_moved
+        self.poll_queue(queue, to)
     }
 
     fn watch(&mut self, queue: QueueId, on: bool, to: &mut dyn Reporter) {

@@ -1,22 +1,21 @@
 //! Gives an endpoint a queue pair that the device will accept, and room for its completions.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 
-use super::endpoint::{Connection, Phase, Requests};
+use super::endpoint::{Connection, Phase, Receive, Requests};
 use super::ffi::{Capacity, QueuePair};
+use super::ledger::Ledger;
 use super::queues::{Class, Lease, QueueKey};
 use super::{Verbs, device_error};
 use crate::error::{Detail, Result};
 use crate::transport::id::EndpointId;
+use crate::transport::keys::LastGrant;
 
 /// More than this on the device gains nothing, and costs locked memory.
 const DEEPEST: u32 = 8190;
 /// How far the depth may be cut to suit a device whose entries are large.
 const SHALLOWEST: u32 = 64;
-/// The longest run of suppressed requests without a signal.
-const MOST_SILENT: u32 = 63;
 
 /// The most requests, and receives, that one pair is given at a time.
 pub fn deepest_queue(most_requests: u32, most_entries: u32) -> u32 {
@@ -71,27 +70,25 @@ impl Verbs {
             }
         };
         self.endpoint_of_pair.insert(pair.number, id);
-        let room = requests.min(deepest);
+        let receives = if class.shared.is_some() {
+            0
+        } else {
+            receives.min(deepest)
+        };
         Ok(Box::new(Connection {
             pair: Some(pair),
             cm_id: None,
             endpoint: id,
             phase,
             peer,
-            requests: Requests {
-                room: room as usize,
-                most_silent: (room / 2).min(MOST_SILENT),
-                inline_below: if inline == 0 { 0 } else { inline + 1 },
-                ..Requests::default()
-            },
+            last_source: LastGrant::default(),
+            last_target: LastGrant::default(),
+            solicited_only: config.solicited_only,
+            requests: Requests::new(requests.min(deepest), inline),
             request_lease,
-            receives: VecDeque::new(),
+            receives: Ledger::new(receives, Receive::default()),
             receive_room: 0,
-            receive_capacity: if class.shared.is_some() {
-                0
-            } else {
-                receives.min(deepest) as usize
-            },
+            receive_capacity: receives,
             receive_lease,
             verdict: None,
             failure: None,

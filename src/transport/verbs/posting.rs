@@ -8,8 +8,10 @@ use super::Verbs;
 use super::endpoint::{Connection, HeldReceive, HeldRequest, Payload, Receive};
 use crate::error::{Error, Result};
 use crate::transport::id::EndpointId;
-use crate::transport::keys::Denial;
-use crate::transport::work::{Completion, Segment, Status, Work, queue_full, request_length};
+
+use crate::transport::work::{
+    Completion, Operation, Segment, Status, Work, queue_full, request_length,
+};
 use crate::transport::{Ending, Reporter};
 
 #[cold]
@@ -24,6 +26,7 @@ pub(super) fn refused(error: io::Error) -> Error {
 }
 
 impl Verbs {
+    /// The usual post, a send or a write of one segment, takes a short cut.
     #[inline(always)]
     pub(super) fn post_request(
         &mut self,
@@ -32,18 +35,38 @@ impl Verbs {
         segments: &[Segment],
         to: &mut dyn Reporter,
     ) -> Result<u32> {
-        let endpoint = &mut self.endpoints[id];
-        let has_response = work.operation.has_response();
+        if let [segment] = segments
+            && matches!(work.operation, Operation::Send | Operation::Write)
+            && let Some(connection) = self.connections.get_mut(id)
+            && connection.requests.has_room()
+            && connection.last_source.covers(&self.memory.keys, segment)
+            && segment.length <= self.description.limits.message_size
+        {
+            let length = segment.length;
+            // SAFETY: the segment was just found registered.
+            unsafe { connection.submit(work, segments, length) }.map_err(refused)?;
+            return Ok(length);
+        }
+        self.post_any_request(id, work, segments, to)
+    }
+
+    #[inline(never)]
+    fn post_any_request(
+        &mut self,
+        id: EndpointId,
+        work: &Work,
+        segments: &[Segment],
+        to: &mut dyn Reporter,
+    ) -> Result<u32> {
+        let zone = self.endpoints[id].config.zone;
         let total = self
             .memory
             .keys
-            .check_local(endpoint.config.zone, segments, has_response)?;
+            .check_local(zone, segments, work.operation.has_response())?;
         let length = request_length(work.operation, total, self.description.limits.message_size)?;
-        if work.operation.is_atomic() && !work.remote_address.is_multiple_of(8) {
-            return Err(Error::argument(5, Denial::Misaligned.reason()));
-        }
-        match endpoint.connection.as_deref_mut() {
-            Some(connection) if connection.requests.posted.len() < connection.requests.room => {
+        match self.connections.get_mut(id) {
+            Some(connection) if connection.requests.has_room() => {
+                connection.last_source.remember(&self.memory.keys, segments);
                 // SAFETY: the segments were just found registered, and hold `length` bytes.
                 unsafe { connection.submit(work, segments, length) }.map_err(refused)?;
             }
@@ -93,12 +116,9 @@ impl Verbs {
         to: &mut dyn Reporter,
     ) -> Result<Option<&mut Connection>> {
         self.catch_up(id, to);
-        let endpoint = &mut self.endpoints[id];
-        let depth = endpoint.config.request_depth;
-        match endpoint.connection.as_deref_mut() {
-            Some(full) if full.requests.outstanding() >= depth as usize => {
-                Err(queue_full("request", depth))
-            }
+        let depth = self.endpoints[id].config.request_depth;
+        match self.connections.get_mut(id) {
+            Some(full) if full.requests.outstanding() >= depth => Err(queue_full("request", depth)),
             Some(connection) => Ok(Some(connection)),
             None => {
                 to.completed(
@@ -118,13 +138,34 @@ impl Verbs {
         segments: &[Segment],
         to: &mut dyn Reporter,
     ) -> Result<u64> {
-        let endpoint = &mut self.endpoints[id];
-        let capacity = self
-            .memory
-            .keys
-            .check_local(endpoint.config.zone, segments, true)?;
-        match endpoint.connection.as_deref_mut() {
+        if let [segment] = segments
+            && let Some(connection) = self.connections.get_mut(id)
+            && connection.receives.len() < connection.receive_room
+            && connection.last_target.covers(&self.memory.keys, segment)
+        {
+            connection
+                .submit_receive(receive, segments)
+                .map_err(refused)?;
+            return Ok(segment.length.into());
+        }
+        self.post_any_receive(id, receive, segments, to)
+    }
+
+    #[inline(never)]
+    fn post_any_receive(
+        &mut self,
+        id: EndpointId,
+        receive: Receive,
+        segments: &[Segment],
+        to: &mut dyn Reporter,
+    ) -> Result<u64> {
+        let capacity =
+            self.memory
+                .keys
+                .check_local(self.endpoints[id].config.zone, segments, true)?;
+        match self.connections.get_mut(id) {
             Some(connection) if connection.receives.len() < connection.receive_room => {
+                connection.last_target.remember(&self.memory.keys, segments);
                 connection
                     .submit_receive(receive, segments)
                     .map_err(refused)?;
@@ -143,7 +184,7 @@ impl Verbs {
         segments: &[Segment],
         to: &mut dyn Reporter,
     ) -> Result<()> {
-        let was_connected = self.endpoints[id].connection.is_some();
+        let was_connected = self.connections[id].is_some();
         self.catch_up(id, to);
         let depth = self.endpoints[id].config.receive_depth;
         if self.count_outstanding(id).0 >= depth {
@@ -154,7 +195,7 @@ impl Verbs {
         endpoint
             .held_receives
             .push_back(HeldReceive { receive, segments });
-        if was_connected && endpoint.connection.is_none() {
+        if was_connected && self.connections[id].is_none() {
             self.flush_held_receives(id, to);
         }
         self.hurry(id, to);
@@ -162,14 +203,15 @@ impl Verbs {
     }
 
     pub(super) fn count_outstanding(&self, id: EndpointId) -> (u32, u32) {
-        let endpoint = &self.endpoints[id];
-        let (receives, requests) = endpoint.connection.as_ref().map_or((0, 0), |connection| {
-            (connection.receives.len(), connection.requests.outstanding())
-        });
-        (
-            (receives + endpoint.held_receives.len()) as u32,
-            requests as u32,
-        )
+        let held = self.endpoints[id].held_receives.len() as u32;
+        self.connections[id]
+            .as_ref()
+            .map_or((held, 0), |connection| {
+                (
+                    held + connection.receives.len(),
+                    connection.requests.outstanding(),
+                )
+            })
     }
 
     /// Follows a change that may have made the endpoint's completions urgent.
@@ -181,15 +223,10 @@ impl Verbs {
     /// Does what was waiting for completions, and asks for notice of more if anything still is.
     #[inline(never)]
     pub(super) fn advance(&mut self, id: EndpointId) {
-        let endpoint = &mut self.endpoints[id];
-        let Some(connection) = endpoint
-            .connection
-            .as_deref_mut()
-            .filter(|it| !it.is_ending())
-        else {
+        let Some(connection) = self.connections.get_mut(id).filter(|it| !it.is_ending()) else {
             return;
         };
-        let held_receives = &mut endpoint.held_receives;
+        let held_receives = &mut self.endpoints[id].held_receives;
         let fed = feed_requests(connection).and_then(|()| {
             while connection.receives.len() < connection.receive_room
                 && let Some(held) = held_receives.front()
@@ -221,7 +258,7 @@ impl Verbs {
 }
 
 fn feed_requests(connection: &mut Connection) -> io::Result<()> {
-    while connection.requests.posted.len() < connection.requests.room
+    while connection.requests.has_room()
         && let Some(held) = connection.requests.held.pop_front()
     {
         let segments = match &held.payload {

@@ -98,6 +98,7 @@ pub struct Lease {
 
 pub struct Queues {
     pub all: IdMap<QueueKey, Queue>,
+    sole_rings: IdMap<QueueId, Arc<CompletionQueue>>,
     device: Arc<Device>,
     most_entries: u32,
 }
@@ -108,6 +109,7 @@ impl Queues {
         all.insert(QueueKey::of(None), Queue::default());
         Self {
             all,
+            sole_rings: IdMap::default(),
             device: device.clone(),
             most_entries,
         }
@@ -146,9 +148,11 @@ impl Queues {
         ring.leased += entries;
         ring.leases += 1;
         ring.arm(queue.is_watched);
+        let ring = ring.entries.clone();
+        self.note_rings(key);
         Ok(Lease {
             key,
-            ring: ring.entries.clone(),
+            ring,
             entries,
             is_urgent: false,
         })
@@ -163,7 +167,23 @@ impl Queues {
             rings[index].leases -= 1;
             if rings[index].leases == 0 {
                 rings.remove(index);
+                self.note_rings(lease.key);
             }
+        }
+    }
+
+    /// The ring of a queue that has just one, with no timestamps.
+    #[inline(always)]
+    pub fn sole_ring(&self, queue: QueueId) -> Option<&CompletionQueue> {
+        self.sole_rings.get(queue).map(|ring| &**ring)
+    }
+
+    fn note_rings(&mut self, key: QueueKey) {
+        let queue = &self.all[key];
+        match (key.queue(), &queue.rings[..], queue.clock_rate) {
+            (Some(id), [ring], None) => self.sole_rings.insert(id, ring.entries.clone()),
+            (Some(id), ..) => drop(self.sole_rings.remove(id)),
+            (None, ..) => {}
         }
     }
 

@@ -18,7 +18,26 @@ use crate::transport::work::{Operation, Segment, Work, WorkFlags};
 
 const _: () = assert!(size_of::<Segment>() == size_of::<ibv_sge>());
 
-const SIGNALED: u32 = ibv_send_flags::IBV_SEND_SIGNALED.0;
+/// The device's flags for each set of ours.
+const SEND_FLAGS: [u8; 16] = {
+    let mut table = [0; 16];
+    let mut bits = 0;
+    while bits < table.len() {
+        let (ours, mut theirs) = (WorkFlags::from_bits_retain(bits as u8), 0);
+        if !ours.contains(WorkFlags::SUPPRESS) {
+            theirs |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+        }
+        if ours.contains(WorkFlags::SOLICIT) {
+            theirs |= ibv_send_flags::IBV_SEND_SOLICITED.0;
+        }
+        if ours.contains(WorkFlags::FENCE) {
+            theirs |= ibv_send_flags::IBV_SEND_FENCE.0;
+        }
+        table[bits] = theirs as u8;
+        bits += 1;
+    }
+    table
+};
 
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
 type PostReceive =
@@ -89,7 +108,7 @@ impl QueuePair {
         self.modify(&mut attributes, ibv_qp_attr_mask::IBV_QP_STATE.0 as _)
     }
 
-    /// Posts anything but a bind.
+    /// Posts anything but a bind, with `flags` in place of the work's own.
     ///
     /// # Safety
     /// If `is_inline`, the segments are readable.
@@ -98,11 +117,11 @@ impl QueuePair {
         &self,
         id: u64,
         work: &Work,
+        flags: WorkFlags,
         segments: &[Segment],
-        is_signalled: bool,
         is_inline: bool,
     ) -> io::Result<()> {
-        let mut request = request(id, work.flags, is_signalled);
+        let mut request = request(id, flags);
         request.sg_list = segments.as_ptr().cast_mut().cast();
         request.num_sge = segments.len() as _;
         if is_inline {
@@ -122,7 +141,7 @@ impl QueuePair {
         (window, region): (&Window, &Region),
         binding: &Binding,
     ) -> io::Result<u32> {
-        let mut request = request(id, flags & WorkFlags::FENCE, true);
+        let mut request = request(id, flags & WorkFlags::FENCE);
         let bind_info = ibv_mw_bind_info {
             mr: region.raw(),
             addr: binding.range.address,
@@ -173,20 +192,11 @@ impl Drop for QueuePair {
 
 /// A send of nothing.
 #[inline(always)]
-fn request(id: u64, flags: WorkFlags, is_signalled: bool) -> ibv_send_wr {
-    let when = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
+fn request(id: u64, flags: WorkFlags) -> ibv_send_wr {
     ibv_send_wr {
         wr_id: id,
         opcode: IBV_WR_SEND,
-        send_flags: when(is_signalled, SIGNALED)
-            | when(
-                flags.contains(WorkFlags::SOLICIT),
-                ibv_send_flags::IBV_SEND_SOLICITED.0,
-            )
-            | when(
-                flags.contains(WorkFlags::FENCE),
-                ibv_send_flags::IBV_SEND_FENCE.0,
-            ),
+        send_flags: SEND_FLAGS[usize::from(flags.bits()) % SEND_FLAGS.len()].into(),
         // SAFETY: the rest are numbers and pointers that may be null.
         ..unsafe { zeroed() }
     }
