@@ -119,7 +119,7 @@ CASE(a_port_that_goes_down_is_reported)
     Node *node = node_on("spare0 1");
     shell("ip link set spare down");
     expect_event(node->async, DAT_ASYNC_ERROR_PROVIDER_INTERNAL_ERROR);
-    CHECK(!strcmp(node_on("auto spare")->limits.adapter_name, "auto"));
+    expect_absent("auto spare");
 }
 
 CASE(a_device_that_is_removed_ends_its_connections)
