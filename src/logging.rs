@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use crate::os::thread::defer_cancellation;
 use crate::settings::{self, Setting};
 
 /// At the default level, a program that fails in a loop must not fill the disk.
@@ -90,6 +91,7 @@ impl Logger {
     }
 
     fn write(&self, level: Level, message: &str) {
+        let _deferred = defer_cancellation();
         let (label, priority) = match level {
             Level::Error => ("fault", libc::LOG_ERR),
             Level::Warn => ("warning", libc::LOG_WARNING),

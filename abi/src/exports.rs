@@ -30,14 +30,18 @@ macro_rules! export {
                     let Some(owner) = owner else {
                         return traced_slots::$name($handle $(, $arg)*);
                     };
-                    traced!(NAME, ($handle $(, $arg)*), guarded(NAME, || {
-                        let slot = (*owner.table()).[<$name _func>].ok_or_else(empty_slot)?;
-                        let status = slot($handle $(, $arg)*);
-                        if NAME == "dat_ia_close" && status == DAT_SUCCESS {
+                    // Unguarded: the vendor cannot panic, and may let its thread be cancelled.
+                    let status = match (*owner.table).[<$name _func>] {
+                        Some(slot) => traced!(NAME, ($handle $(, $arg)*), slot($handle $(, $arg)*)),
+                        None => guarded::<()>(NAME, || Err(empty_slot())),
+                    };
+                    if NAME == "dat_ia_close" && status == DAT_SUCCESS {
+                        guarded(NAME, || {
                             owner.closed($handle);
-                        }
-                        Ok(status)
-                    }))
+                            Ok(())
+                        });
+                    }
+                    status
                 }
             }
             // SAFETY: the arguments go on as they came.

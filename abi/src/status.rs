@@ -31,6 +31,16 @@ impl Outcome for DAT_RETURN {
 /// Runs the body of the C function `function`.
 #[inline(always)]
 pub fn guarded<T: Outcome>(function: &'static str, body: impl FnOnce() -> Result<T>) -> DAT_RETURN {
+    let _deferred = udapl::os::thread::defer_cancellation();
+    guarded_on_data_path(function, body)
+}
+
+/// The core defers cancellation itself, on the few ways off the data path.
+#[inline(always)]
+pub fn guarded_on_data_path<T: Outcome>(
+    function: &'static str,
+    body: impl FnOnce() -> Result<T>,
+) -> DAT_RETURN {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(outcome)) => outcome.status(),
         Ok(Err(error)) => failed(function, error),

@@ -19,6 +19,7 @@ use super::adapter::{Locked, State, Unlocked};
 use super::{CnoId, Objects};
 use crate::error::{Detail, Error, Kind, Result};
 use crate::os::fork::Private;
+use crate::os::thread::defer_cancellation;
 use crate::os::wakeup::{Bell, Signal, Timer, sleep_until_readable};
 use crate::settings;
 use crate::transport::Outflow;
@@ -159,6 +160,7 @@ impl State {
 
     /// For callers. The keeper sets its own timer.
     fn service(&mut self) {
+        let _deferred = defer_cancellation();
         self.transport.service(&mut self.objects);
         let progress = &mut self.objects.progress;
         if progress.is_software {
@@ -266,6 +268,7 @@ fn sleep_until_ready(
     deadline: Option<Instant>,
     awaited: &mut dyn Awaited,
 ) -> Result<Locked> {
+    let _deferred = defer_cancellation();
     let time_left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
     if time_left() != Some(Duration::ZERO) {
         awaited.before_sleep(&mut ia);

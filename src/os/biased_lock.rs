@@ -209,6 +209,7 @@ impl<T> BiasedLock<T> {
     }
 
     fn depose(&self, favourite: &Seat) {
+        let _deferred = super::thread::defer_cancellation();
         self.set_favourite(&NOBODY);
         if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
             // The program has since forbidden the call. Every core takes an interrupt, which is a

@@ -1,4 +1,5 @@
-//! Starts threads that take none of the program's signals.
+//! Keeps our threads from the program's signals, and the program's threads from being cancelled
+//! while they are inside us.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -20,4 +21,29 @@ pub fn spawn_without_signals(
     // SAFETY: `previous` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), std::ptr::null_mut()) };
     thread
+}
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: libc::c_int, previous: *mut libc::c_int) -> libc::c_int;
+}
+
+/// While this lives, `pthread_cancel` of this thread stays pending. It would otherwise unwind
+/// through us from any blocking function of libc, which aborts the process.
+///
+/// The data path cannot afford one. It makes its system calls directly, and not through libc.
+pub struct Uncancellable(libc::c_int);
+
+pub fn defer_cancellation() -> Uncancellable {
+    const PTHREAD_CANCEL_DISABLE: libc::c_int = 1;
+    let mut previous = 0;
+    // SAFETY: `previous` is a valid place for the result.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut previous) };
+    Uncancellable(previous)
+}
+
+impl Drop for Uncancellable {
+    fn drop(&mut self) {
+        // SAFETY: the state is one that the function gave, and the result may be null.
+        unsafe { pthread_setcancelstate(self.0, std::ptr::null_mut()) };
+    }
 }

@@ -49,6 +49,33 @@ macro_rules! public_name {
     };
 }
 
+macro_rules! guard_of {
+    (evd_dequeue) => {
+        $crate::status::guarded_on_data_path
+    };
+    (evd_wait) => {
+        $crate::status::guarded_on_data_path
+    };
+    (ep_post_send) => {
+        $crate::status::guarded_on_data_path
+    };
+    (ep_post_recv) => {
+        $crate::status::guarded_on_data_path
+    };
+    (ep_post_rdma_read) => {
+        $crate::status::guarded_on_data_path
+    };
+    (ep_post_rdma_write) => {
+        $crate::status::guarded_on_data_path
+    };
+    (srq_post_recv) => {
+        $crate::status::guarded_on_data_path
+    };
+    ($name:ident) => {
+        $crate::status::guarded
+    };
+}
+
 macro_rules! define_slots {
     ($(
         $(#[doc = $doc:literal])* $(#[cfg($only:meta)])?
@@ -56,14 +83,13 @@ macro_rules! define_slots {
     )*) => {
         mod full_slots {
             use crate::arguments::call_converted;
-            use crate::status::guarded;
             use crate::types::*;
             $(
                 $(#[cfg($only)])?
                 #[inline(never)]
                 pub unsafe extern "C" fn $name($($arg: $type),*) -> DAT_RETURN {
                     // SAFETY: the arguments are the caller's.
-                    guarded(public_name!($name), #[inline(always)] || unsafe {
+                    guard_of!($name)(public_name!($name), #[inline(always)] || unsafe {
                         call_converted!(super::bodies::$name, 1, $($arg),*)
                     })
                 }

@@ -28,8 +28,8 @@ pub unsafe extern "C" fn udapl_extension_op(
             return traced_slots::handle_extendedop(handle, op, args);
         };
         let slot = owner
-            .has_extensions()
-            .then(|| (*owner.table()).handle_extendedop_func)
+            .has_extensions
+            .then(|| (*owner.table).handle_extendedop_func)
             .flatten();
         let status = slot.map_or(DAT_NOT_IMPLEMENTED, |slot| slot(handle, op, args));
         if op & DAT_CLOSE_EXTENSION_BASE != 0 && status == DAT_SUCCESS {

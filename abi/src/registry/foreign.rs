@@ -16,7 +16,7 @@ const FIRST_PAGE: usize = 4096;
 
 /// An open adapter of another vendor, or a free place for one while `ia` is null.
 #[derive(Default)]
-pub struct Owner {
+struct Owner {
     ia: AtomicPtr<c_void>,
     table: AtomicPtr<DAT_PROVIDER>,
     /// A table without extensions may end before their slot.
@@ -26,29 +26,37 @@ pub struct Owner {
 
 static OWNERS: boxcar::Vec<Owner> = boxcar::Vec::new();
 
-fn open_adapters() -> impl Iterator<Item = &'static Owner> {
-    OWNERS
-        .iter()
-        .map(|(_, owner)| owner)
-        .filter(|owner| !owner.table.load(Acquire).is_null())
+/// An open adapter as it was when it was found. Another thread may close it, and its place be used
+/// again, while we go on with another handle of the same table.
+#[derive(Clone, Copy)]
+pub struct Found {
+    owner: &'static Owner,
+    pub table: *const DAT_PROVIDER,
+    #[cfg_attr(not(dat2), expect(dead_code))]
+    pub has_extensions: bool,
 }
 
-impl Owner {
-    pub fn table(&self) -> *const DAT_PROVIDER {
-        self.table.load(Acquire)
-    }
+fn open_adapters() -> impl Iterator<Item = Found> {
+    OWNERS.iter().filter_map(|(_, owner)| {
+        let table = owner.table.load(Acquire).cast_const();
+        let has_extensions = owner.has_extensions.load(Acquire);
+        let is_open = !table.is_null() && table == owner.table.load(Relaxed);
+        is_open.then_some(Found {
+            owner,
+            table,
+            has_extensions,
+        })
+    })
+}
 
-    #[cfg(dat2)]
-    pub fn has_extensions(&self) -> bool {
-        self.has_extensions.load(Relaxed)
-    }
-
+impl Found {
     /// The vendor has closed `ia`. After its last adapter, its library is unloaded.
     pub fn closed(&self, ia: DAT_IA_HANDLE) {
-        if self.ia.load(Acquire) == ia {
-            self.table.store(null_mut(), Release);
-            let lease = self.lease.lock().take();
-            self.ia.store(null_mut(), Release);
+        let owner = self.owner;
+        if owner.ia.load(Acquire) == ia {
+            owner.table.store(null_mut(), Release);
+            let lease = owner.lease.lock().take();
+            owner.ia.store(null_mut(), Release);
             drop(lease);
         }
     }
@@ -69,26 +77,26 @@ pub unsafe fn opened(ia: DAT_IA_HANDLE, lease: Lease, has_extensions: bool) {
         })]
     });
     *owner.lease.lock() = Some(lease);
-    owner.has_extensions.store(has_extensions, Relaxed);
+    owner.has_extensions.store(has_extensions, Release);
     // SAFETY: a provider's handle points at a word that holds its table.
     owner.table.store(unsafe { *ia.cast() }, Release);
 }
 
-pub fn adapter(handle: DAT_HANDLE) -> Option<&'static Owner> {
-    open_adapters().find(|owner| owner.ia.load(Relaxed) == handle)
+pub fn adapter(handle: DAT_HANDLE) -> Option<Found> {
+    open_adapters().find(|found| found.owner.ia.load(Relaxed) == handle)
 }
 
 /// The adapter itself, or else any adapter with the same table as `handle`.
 ///
 /// While another vendor's adapter is open, a handle that is not ours has to be read.
-pub unsafe fn owner_of(handle: DAT_HANDLE) -> Option<&'static Owner> {
+pub unsafe fn owner_of(handle: DAT_HANDLE) -> Option<Found> {
     let word = handle.cast::<*const DAT_PROVIDER>();
     if provider::owns(handle) || word.addr() < FIRST_PAGE || !word.is_aligned() {
         return None;
     }
     adapter(handle).or_else(|| {
         // SAFETY: a provider's handle points at a word that holds its table.
-        open_adapters().find(|owner| owner.table() == unsafe { word.read() })
+        open_adapters().find(|found| found.table == unsafe { word.read() })
     })
 }
 

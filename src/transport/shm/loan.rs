@@ -16,6 +16,7 @@ use smallvec::SmallVec;
 use socket2::Socket;
 
 use crate::os::fork::Private;
+use crate::os::thread::defer_cancellation;
 use crate::transport::soft::memory::{Gather, Target};
 
 /// The kernel needs a fraction of a millisecond for our longest copy. A peer that takes this long
@@ -77,6 +78,7 @@ impl Process {
 
     /// Waits out a copy that it is making. `false` if it is stopped, or dead, instead.
     pub fn wait_while(&mut self, is_copying: impl Fn() -> bool) -> bool {
+        let _deferred = defer_cancellation();
         let started = Instant::now();
         while is_copying() {
             if started.elapsed() > PATIENCE || !self.is_still_there() {

@@ -8,6 +8,7 @@ use super::queues::flush_receives;
 use super::{Connection, Engine, Phase, Token};
 use crate::error::Result;
 use crate::os::poller::Interest;
+use crate::os::thread::defer_cancellation;
 use crate::transport::id::{EndpointId, OfferId};
 use crate::transport::work::Status;
 use crate::transport::{Dial, Ending, Refusal, Reporter};
@@ -231,6 +232,7 @@ impl Engine {
 
     /// Leaves the endpoint as good as new. Without an `end`, the peer sees an orderly disconnect.
     pub(super) fn release(&mut self, id: EndpointId, end: Option<&End>, to: &mut dyn Reporter) {
+        let _deferred = defer_cancellation();
         self.close_connection(id, end, to);
         self.poller.cancel_alarm(Token::Attempt(id).encode());
         self.resources.regions.close_windows_of(id);

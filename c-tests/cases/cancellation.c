@@ -1,0 +1,39 @@
+/* pthread_cancel of a thread that is inside the library. */
+#include "suite.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+static void *wait_for_ever(void *evd)
+{
+    for (;;) {
+        DAT_EVENT event;
+        DAT_COUNT more;
+        OK(dat_evd_wait(evd, DAT_TIMEOUT_INFINITE, 1, &event, &more));
+        /* The cancellation is pending by now, and none of these may act on it. */
+        for (int poll = 0; poll < 5000; poll++)
+            expect_empty(evd);
+        FAILS(dat_evd_wait(evd, MILLISECOND, 1, &event, &more), DAT_TIMEOUT_EXPIRED);
+        OK(dat_evd_post_se(evd, &event));
+        pthread_testcancel();
+    }
+    return NULL;
+}
+
+CASE(cancellation_takes_effect_after_the_call)
+{
+    Node *node = node_open();
+    DAT_EVD_HANDLE evd;
+    DAT_EVENT event = {.event_number = DAT_SOFTWARE_EVENT, .event_data.software_event_data.pointer = (void *)7};
+    pthread_t thread;
+    void *result;
+    OK(dat_evd_create(node->ia, 4, DAT_HANDLE_NULL, DAT_EVD_SOFTWARE_FLAG, &evd));
+    CHECK(pthread_create(&thread, NULL, wait_for_ever, evd) == 0);
+    usleep(100 * MILLISECOND);
+    CHECK(pthread_cancel(thread) == 0);
+    usleep(10 * MILLISECOND);
+    OK(dat_evd_post_se(evd, &event));
+    CHECK(pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED);
+    expect_software(evd, 7);
+    OK(dat_evd_free(evd));
+}
