@@ -235,25 +235,32 @@ CASE(flag_suppress_hides_successes)
     expect_empty(pair.a->node->async);
 }
 
-CASE(flag_fence_waits_for_earlier_reads)
+static void forward_what_is_read(size_t size)
 {
-    enum { SIZE = 256 * KIB };
-    Pair pair = pair_new(.size = 2 * SIZE);
-    DAT_LMR_TRIPLET fetched = local_part(&pair.a->near, 0, SIZE);
-    DAT_RMR_TRIPLET copy = remote_part(&pair.a->far, SIZE, SIZE);
-    for (int i = 0; i < rounds(16, 500); i++) {
+    Pair pair = pair_new(.size = 2 * size);
+    DAT_LMR_TRIPLET fetched = local_part(&pair.a->near, 0, size);
+    DAT_RMR_TRIPLET copy = remote_part(&pair.a->far, size, size);
+    for (int i = 0; i < rounds(16, 200); i++) {
         Operation operation = i % 2 ? WRITE : SEND;
-        pattern_fill(pair.b->bytes, SIZE, i);
+        pattern_fill(pair.b->bytes, size, i);
         if (operation == SEND)
-            OK(post(pair.b, RECEIVE, SIZE, SIZE, i));
-        OK(post(pair.a, READ, 0, SIZE, 0));
+            OK(post(pair.b, RECEIVE, size, size, i));
+        OK(post(pair.a, READ, 0, size, 0));
         OK(post_segments(pair.a, operation, 1, &fetched, &copy, 1, DAT_COMPLETION_BARRIER_FENCE_FLAG));
         EQUAL(expect_all_complete(pair.a->requests, 2), 2);
         if (operation == SEND)
-            expect_done(pair.b->receives, i, SIZE);
+            expect_done(pair.b->receives, i, size);
         transfer(pair.a, pair.b, SEND, 0, 1);
-        HOLDS(pair.b->bytes + SIZE, SIZE, i);
+        HOLDS(pair.b->bytes + size, size, i);
     }
+}
+
+CASE(flag_fence_waits_for_earlier_reads)
+{
+    /* The first two are sizes that are otherwise copied at post. */
+    forward_what_is_read(8);
+    forward_what_is_read(256);
+    forward_what_is_read(256 * KIB);
 }
 
 /* On an ordinary endpoint neither flag hides or delays a completion. */

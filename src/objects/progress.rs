@@ -64,7 +64,7 @@ pub struct Progress {
     is_leader_rung: bool,
     /// Someone has become leader since the keeper last looked.
     was_led: bool,
-    followers: u32,
+    followers: Vec<Arc<Parking>>,
     keeper_watches: bool,
     /// The keeper will look in within a tick, or else callers are polling.
     is_keeper_due: bool,
@@ -92,7 +92,7 @@ impl Progress {
             leader: None,
             is_leader_rung: false,
             was_led: false,
-            followers: 0,
+            followers: Vec::new(),
             keeper_watches: false,
             is_keeper_due: false,
             is_timer_set: false,
@@ -124,9 +124,21 @@ impl Progress {
             .leader
             .as_ref()
             .is_some_and(|leader| Arc::ptr_eq(leader, parking))
-            && !std::mem::replace(&mut self.is_leader_rung, true)
         {
+            self.ring_leader();
+        }
+    }
+
+    fn ring_leader(&mut self) {
+        if !std::mem::replace(&mut self.is_leader_rung, true) {
             self.alarms.leader.ring();
+        }
+    }
+
+    /// Wakes a follower, which finds no leader and becomes one.
+    fn promote_follower(&self) {
+        if let Some(follower) = self.followers.first() {
+            follower.signal.raise();
         }
     }
 
@@ -165,6 +177,16 @@ impl State {
         let progress = &mut self.objects.progress;
         if progress.is_software {
             progress.keep_ticking();
+        }
+    }
+
+    /// The keeper is about to call an agent, which may take long, or wait for one of the sleepers.
+    fn hand_over_to_sleepers(&mut self) {
+        self.objects.progress.keeper_watches = false;
+        if self.objects.progress.leader.is_none() {
+            self.objects.progress.promote_follower();
+        } else if !self.rest() {
+            self.objects.progress.ring_leader();
         }
     }
 
@@ -311,17 +333,20 @@ fn lead(mut ia: Locked, parking: &Arc<Parking>, limit: Option<Duration>) -> Opti
     }
     if !progress.keeper_watches {
         // We may not be back, and then someone has to watch the descriptor.
-        match progress.followers {
-            0 => progress.keep_ticking(),
-            _ => progress.call_keeper(),
+        if progress.followers.is_empty() {
+            progress.keep_ticking();
+        } else if progress.agent_running.is_some() {
+            progress.promote_follower();
+        } else {
+            progress.call_keeper();
         }
     }
     ia.service();
     Some(ia)
 }
 
-fn follow(mut ia: Locked, parking: &Parking, limit: Option<Duration>) -> Option<Locked> {
-    ia.objects.progress.followers += 1;
+fn follow(mut ia: Locked, parking: &Arc<Parking>, limit: Option<Duration>) -> Option<Locked> {
+    ia.objects.progress.followers.push(parking.clone());
     parking.followers.fetch_add(1, Relaxed);
     let ticket = parking.signal.ticket();
     let unlocked = ia.unlock();
@@ -329,7 +354,18 @@ fn follow(mut ia: Locked, parking: &Parking, limit: Option<Duration>) -> Option<
 
     let mut ia = unlocked.lock()?;
     parking.followers.fetch_sub(1, Relaxed);
-    ia.objects.progress.followers -= 1;
+    let progress = &mut ia.objects.progress;
+    if let Some(place) = progress
+        .followers
+        .iter()
+        .position(|other| Arc::ptr_eq(other, parking))
+    {
+        progress.followers.swap_remove(place);
+    }
+    if progress.leader.is_none() && progress.agent_running.is_some() {
+        // We may have been promoted, and be about to return.
+        progress.promote_follower();
+    }
     Some(ia)
 }
 
@@ -387,7 +423,7 @@ fn keep_once(mut ia: Locked, polls_seen: &mut u32) -> bool {
     let is_polled =
         progress.is_software && polls.wrapping_sub(std::mem::replace(polls_seen, polls)) >= POLLING;
     if let Some(call) = state.objects.next_agent_call() {
-        state.objects.progress.keeper_watches = false;
+        state.hand_over_to_sleepers();
         drop(ia);
         call.run();
         return true;
@@ -404,7 +440,7 @@ fn keep_once(mut ia: Locked, polls_seen: &mut u32) -> bool {
     // A program that has just slept in a wait will likely do so again. Watching beside it would
     // wake two threads for each message.
     let was_led = std::mem::take(&mut progress.was_led);
-    let watches = progress.leader.is_none() && (!was_led || progress.followers != 0);
+    let watches = progress.leader.is_none() && (!was_led || !progress.followers.is_empty());
     progress.is_keeper_due = is_polled || was_led;
     progress.keeper_watches = watches;
     if std::mem::take(&mut progress.is_timer_set) {

@@ -187,7 +187,7 @@ impl Connection {
     fn catch_up(&mut self, port: &mut Port<'_>) -> Flow<bool> {
         self.may_await_peer = true;
         let channel = open(&mut self.channel);
-        let heard = port.has_sent() && channel.hear_consumed(port)?;
+        let heard = channel.requests_out.ring.in_flight() != 0 && channel.hear_consumed(port)?;
         let moved = channel.progress(port)?;
         channel.tell_consumed();
         self.confirm_news();

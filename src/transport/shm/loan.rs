@@ -81,7 +81,14 @@ impl Process {
         let _deferred = defer_cancellation();
         let started = Instant::now();
         while is_copying() {
-            if started.elapsed() > PATIENCE || !self.is_still_there() {
+            if !self.is_still_there() {
+                return false;
+            }
+            if started.elapsed() > PATIENCE {
+                log::warn!(
+                    "process {} seems stopped in the middle of a copy; going on without it",
+                    self.id
+                );
                 return false;
             }
             std::thread::sleep(Duration::from_micros(20));

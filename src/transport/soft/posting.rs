@@ -117,7 +117,10 @@ impl Engine {
     ) -> Result<()> {
         self.make_room(id, to)?;
         let has_response = work.operation.has_response();
-        let payload = if length <= COPIED_AT_POST && !has_response {
+        // Behind a fence, the bytes to send may be those that an earlier read is still to bring.
+        let requests = &self.resources.endpoints[id].requests;
+        let must_wait = work.flags.contains(WorkFlags::FENCE) && requests.has_reads();
+        let payload = if length <= COPIED_AT_POST && !has_response && !must_wait {
             let mut bytes = smallvec![0; length as usize];
             // SAFETY: the caller found the segments registered, and they hold `length` bytes.
             unsafe { Gather::new(segments, length as usize) }.copy_to((&mut bytes[..]).into());
@@ -147,6 +150,10 @@ impl Engine {
     ) -> Result<u32> {
         self.make_room(id, to)?;
         let key = self.resources.regions.bind(id, binding)?;
+        if self.open_connection(id).is_none() {
+            // The connection ended while we were making room, and its next peer must get no window.
+            self.resources.regions.close_windows_of(id);
+        }
         let payload = Payload::Copied(smallvec![]);
         self.enqueue(
             id,

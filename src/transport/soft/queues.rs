@@ -91,6 +91,15 @@ impl Requests {
         self.unsent.len() + self.sent.len()
     }
 
+    /// Whether a read or an atomic is not complete.
+    pub fn has_reads(&self) -> bool {
+        !self.landings.is_empty()
+            || self
+                .unsent
+                .iter()
+                .any(|request| request.work.operation.has_response())
+    }
+
     #[inline(always)]
     pub fn push_sent(&mut self, sent: Sent, endpoint: EndpointId, to: &mut dyn Reporter) {
         if sent.mark <= self.acknowledged && self.sent.is_empty() && !sent.awaits_response {

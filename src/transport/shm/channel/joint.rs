@@ -178,8 +178,11 @@ impl Channel {
             }
             _ => Taken::Declined,
         };
-        self.stream
-            .note(taken != Taken::Whole || header.length < header.remaining);
+        // A sender that is stopped in its half must not keep us awake. It rings when it is done.
+        if taken != Taken::NotYet(false) {
+            self.stream
+                .note(taken != Taken::Whole || header.length < header.remaining);
+        }
         if let Taken::NotYet(_) = taken {
             return Ok(taken);
         }
