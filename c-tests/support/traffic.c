@@ -6,7 +6,7 @@ enum { ARRIVING_EVEN, ARRIVING_ODD, OURS, READABLE, AREAS };
 
 typedef struct {
     Operation operation;
-    size_t size, skew;
+    size_t size, skew, local_skew;
     uint64_t pattern;
 } Step;
 
@@ -36,6 +36,8 @@ static Step plan(const Traffic *traffic, int side, uint64_t round, int index)
     size_t bound = (size_t)2 << random_below(&state, 64 - __builtin_clzll(largest));
     step.size = 1 + random_below(&state, MIN(bound, largest));
     step.skew = random_below(&state, SLACK);
+    /* A large message's route depends on whether its two buffers are equally aligned. */
+    step.local_skew = step.skew ^ (step.operation != READ && !random_below(&state, 3));
     step.pattern = step.operation == READ ? traffic->seed + !side : random_next(&state);
     return step;
 }
@@ -87,7 +89,7 @@ static void verify(Traffic *traffic, int area, int index, const Step *step)
 static void post_step(Traffic *traffic, int index, const Step *step)
 {
     End *end = traffic->end;
-    size_t here = slot(traffic, OURS, index) + step->skew;
+    size_t here = slot(traffic, OURS, index) + step->local_skew;
     size_t there = slot(traffic, traffic->round % 2, index) + step->skew;
     if (step->operation == READ) {
         there = slot(traffic, READABLE, 0);

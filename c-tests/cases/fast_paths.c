@@ -1,0 +1,176 @@
+/* The shortcuts of a busy thread, and of large messages, must keep every check. */
+#include "suite.h"
+
+static void expect_polled(DAT_EVD_HANDLE evd, uint64_t cookie)
+{
+    Completion done = poll_event(evd).event_data.dto_completion_event_data;
+    EQUAL(done.user_cookie.as_64, cookie);
+    EQUAL_BY(status_name, done.status, DAT_DTO_SUCCESS);
+}
+
+/* A write and a send of 8 bytes each, from `a` to `b`, with no sleep. */
+static void polled_round(Pair pair, uint64_t seed)
+{
+    pattern_fill(pair.a->bytes, 16, seed);
+    OK(post(pair.b, RECEIVE, 8, 8, 0));
+    OK(post(pair.a, WRITE, 0, 8, 1));
+    OK(post(pair.a, SEND, 8, 8, 2));
+    expect_polled(pair.b->receives, 0);
+    expect_polled(pair.a->requests, 1);
+    expect_polled(pair.a->requests, 2);
+    HOLDS(pair.b->bytes, 16, seed);
+}
+
+/* After about a thousand calls in a row a thread owns the adapter, and its last key is cached. */
+enum { WARM_ROUNDS = 20 };
+static Pair warm(Pair pair)
+{
+    for (int i = 0; i < 2500; i++) {
+        expect_empty(pair.a->requests);
+        expect_empty(pair.b->receives);
+    }
+    for (int i = 0; i < WARM_ROUNDS; i++)
+        polled_round(pair, i);
+    return pair;
+}
+
+CASE(warm_posts_still_check_their_segments)
+{
+    Pair pair = pair_new();
+    for (Operation operation = SEND; operation <= RECEIVE; operation++) {
+        End *end = operation == RECEIVE ? pair.b : pair.a, forged = *end;
+        trying("a %s", operation_names[operation]);
+        warm(pair);
+        FAILS(post(end, operation, DEFAULT_SIZE - 7, 8, 9), DAT_INVALID_PARAMETER);
+        FAILS(post(end, operation, -1, 8, 9), DAT_INVALID_PARAMETER);
+        forged.near.local_key ^= 0x5a5a5a5a;
+        FAILS(post(&forged, operation, 0, 8, 9), DAT_PROTECTION_VIOLATION);
+        polled_round(pair, 99);
+        OK(dat_lmr_free(end->near.lmr));
+        FAILS(post(end, operation, 0, 8, 9), DAT_PROTECTION_VIOLATION);
+        end->near = region_over(end->node, end->bytes, DEFAULT_SIZE, PRIV_EVERYTHING);
+        pair.a->far = pair.b->near;
+    }
+}
+
+CASE(warm_key_gains_no_privilege_or_zone)
+{
+    Pair pair = pair_new();
+    End *a = pair.a;
+    DAT_PZ_HANDLE home = a->node->pz;
+    OK(dat_pz_create(a->node->ia, &a->node->pz));
+    End stranger = *end_new(a->node);
+    a->node->pz = home;
+    stranger.near = a->near;
+    warm(pair);
+    FAILS(post(&stranger, RECEIVE, 0, 8, 9), DAT_PROTECTION_VIOLATION);
+    a->near = region_over(a->node, a->bytes, DEFAULT_SIZE, DAT_MEM_PRIV_LOCAL_READ_FLAG);
+    warm(pair);
+    FAILS(post(a, RECEIVE, 0, 8, 9), DAT_PRIVILEGES_VIOLATION);
+}
+
+CASE(warm_queues_still_fill_and_flush)
+{
+    Pair pair = warm(pair_new(.depth = 8, .evd_length = 256));
+    int posted = 0;
+    DAT_RETURN result;
+    while ((result = post(pair.b, RECEIVE, 0, 8, posted)) == DAT_SUCCESS)
+        AT_MOST(++posted, 64);
+    FAILS(result, DAT_INSUFFICIENT_RESOURCES);
+    OK(dat_ep_disconnect(pair.a->ep, DAT_CLOSE_ABRUPT_FLAG));
+    for (Operation operation = SEND; operation <= WRITE; operation++) {
+        expect_empty(pair.a->requests);
+        EVENTUALLY(end_state(pair.a) == DAT_EP_STATE_DISCONNECTED);
+        OK(post(pair.a, operation, 0, 8, 9));
+        expect_status(pair.a->requests, 9, DAT_DTO_ERR_FLUSHED);
+    }
+    EQUAL(expect_all_complete(pair.b->receives, posted), 0);
+}
+
+CASE(warm_target_still_refuses_bad_writes)
+{
+    for (int freed = 0; freed < 2; freed++) {
+        Pair pair = warm(pair_new());
+        size_t offset = freed ? 100 : DEFAULT_SIZE - 7;
+        if (freed)
+            OK(dat_lmr_free(pair.b->near.lmr));
+        expect_refused(pair.a, pair.b, WRITE, remote_part(&pair.a->far, offset, 8));
+        ALL_BYTES(pair.b->bytes + offset, 7, 0);
+    }
+}
+
+#if DAT_ABI == 2
+CASE(warm_posts_are_counted)
+{
+    Pair pair = warm(pair_new());
+    DAT_UINT64 sender[DCNT_EP_ALL_COUNTERS], receiver[DCNT_EP_ALL_COUNTERS];
+    OK(dat_ib_query_counters(pair.a->ep, DCNT_EP_ALL_COUNTERS, sender, 0));
+    OK(dat_ib_query_counters(pair.b->ep, DCNT_EP_ALL_COUNTERS, receiver, 0));
+    EQUAL(sender[DCNT_EP_POST_SEND], WARM_ROUNDS);
+    EQUAL(sender[DCNT_EP_POST_WRITE_DATA], WARM_ROUNDS * 8);
+    EQUAL(receiver[DCNT_EP_POST_RECV], WARM_ROUNDS);
+    EQUAL(receiver[DCNT_EP_RECV_DATA], WARM_ROUNDS * 8);
+}
+#endif
+
+static atomic_bool finished;
+
+static void *butt_in(void *argument)
+{
+    Pair *pair = argument;
+    for (uint64_t random = settings.seed; !finished; nap(random_below(&random, 3 * MILLISECOND)))
+        polled_round(*pair, random);
+    return NULL;
+}
+
+CASE(warm_adapter_admits_a_second_thread)
+{
+    Pair pair = pair_new(), other = {end_new(pair.a->node), end_new(pair.b->node)};
+    ends_connect(other.a, other.b);
+    pthread_t thread = thread_start(butt_in, &other);
+    for (int i = 0; i < rounds(40, 4000); i++)
+        warm(pair);
+    finished = true;
+    thread_join(thread);
+}
+
+/* Once dat_lmr_free has returned, the memory is neither written nor passed off as the message. */
+CASE(large_transfer_survives_a_free_of_either_buffer)
+{
+    size_t size = settings.slow ? MIB : 4 * MIB;
+    uint64_t random = settings.seed;
+    Peer peer;
+    peer_fork(&peer);
+    End *end = end_new(node_open(), .size = size + PAGE);
+    for (int round = 0; round < rounds(16, 800); round++) {
+        bool sending = !peer.in_child, freeing = sending == round % 2;
+        size_t offset = sending && round / 2 % 2;
+        int64_t delay = random_below(&random, 600);
+        trying("round %d", round);
+        peer_connect(&peer, end);
+        if (sending)
+            pattern_fill(end->bytes + offset, size, round);
+        else
+            OK(post(end, RECEIVE, 0, size, 0));
+        peer_meet(&peer);
+        if (sending)
+            OK(post(end, SEND, offset, size, 0));
+        if (freeing) {
+            nap(delay);
+            OK(dat_lmr_free(end->near.lmr));
+            memset(end->bytes, 0, size + 1);
+        }
+        bool done = expect_all_complete(sending ? end->requests : end->receives, 1);
+        peer_meet(&peer);
+        if (freeing)
+            ALL_BYTES(end->bytes, size + 1, 0);
+        else if (done && !sending)
+            HOLDS(end->bytes, size, round);
+        OK(dat_ep_disconnect(end->ep, DAT_CLOSE_ABRUPT_FLAG));
+        expect_ended(end);
+        OK(dat_ep_reset(end->ep));
+        if (freeing)
+            end->near = region_over(end->node, end->bytes, size + PAGE, PRIV_EVERYTHING);
+    }
+    peer_finish(&peer);
+}
