@@ -1,11 +1,9 @@
 //! The names that open without a line in dat.conf.
 
-use std::fs;
 use std::path::Path;
 
 use super::{Entry, Origin, Version};
-
-pub(super) const SYSFS_DEVICES: &str = "/sys/class/infiniband";
+use crate::os::rdma;
 
 /// A name, its `ia_params`, and whether a listing shows it or it is only another spelling.
 struct Name(String, String, bool);
@@ -42,28 +40,23 @@ fn transports() -> impl Iterator<Item = Name> {
 fn customary(devices: &Path) -> Vec<Name> {
     let mut names = Vec::new();
     let mut netdevs = Vec::new();
-    for device in children(devices) {
-        let directory = devices.join(&device);
-        for port in children(&directory.join("ports")) {
-            let params = format!("{device} {port}");
-            names.push(Name(
-                format!("ofa-v2-{device}-{port}"),
-                params.clone(),
-                true,
-            ));
-            let spellings = [
-                format!("ofa-v2-{device}-{port}s"),
-                format!("ofa-v2-{device}-{port}u"),
-                format!("ofa-v2-{device}-{port}m"),
-                format!("ofa-v2-scm-roe-{device}-{port}"),
-                format!("OpenIB-{device}-{port}"),
-            ];
-            names.extend(spellings.map(|name| Name(name, params.clone(), false)));
-            let roce =
-                fs::read_to_string(directory.join(format!("ports/{port}/gid_attrs/ndevs/0")));
-            netdevs.extend(roce.map(|netdev| netdev.trim().to_owned()));
-        }
-        netdevs.extend(children(&directory.join("device/net")));
+    for port in rdma::ports_in(devices) {
+        let (device, number) = (&port.device, port.number);
+        let params = format!("{device} {number}");
+        names.push(Name(
+            format!("ofa-v2-{device}-{number}"),
+            params.clone(),
+            true,
+        ));
+        let spellings = [
+            format!("ofa-v2-{device}-{number}s"),
+            format!("ofa-v2-{device}-{number}u"),
+            format!("ofa-v2-{device}-{number}m"),
+            format!("ofa-v2-scm-roe-{device}-{number}"),
+            format!("OpenIB-{device}-{number}"),
+        ];
+        names.extend(spellings.map(|name| Name(name, params.clone(), false)));
+        netdevs.extend(port.netdevs);
     }
     netdevs.sort_by_cached_key(|netdev| (!netdev.starts_with("ib"), netdev.clone()));
     netdevs.dedup();
@@ -80,14 +73,5 @@ fn customary(devices: &Path) -> Vec<Name> {
             add(format!("OpenIB-cma-{index}"), false);
         }
     }
-    names
-}
-
-fn children(directory: &Path) -> Vec<String> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect();
-    names.sort();
     names
 }

@@ -220,7 +220,7 @@ impl Conf {
             .collect();
         if named.is_empty() && version.is_served() {
             return Vec::from_iter(builtin::find(
-                builtin::SYSFS_DEVICES.as_ref(),
+                crate::os::rdma::SYSFS_DEVICES.as_ref(),
                 name,
                 version,
             ));
@@ -242,5 +242,5 @@ impl Conf {
 
 /// The transports' own names, then the customary names of this machine's devices.
 pub fn built_in(version: Version) -> Vec<Entry> {
-    builtin::listed(builtin::SYSFS_DEVICES.as_ref(), version)
+    builtin::listed(crate::os::rdma::SYSFS_DEVICES.as_ref(), version)
 }
