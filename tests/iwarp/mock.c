@@ -6,6 +6,7 @@
 #include "raw.h"
 #include <dat2/dat_ib_extensions.h>
 #include <poll.h>
+#include <sys/mman.h>
 
 enum { AREA = 32768, RECEIVE = 9000, PEER_TO_PEER = 0x8000, READY_BY_WRITE = 0x8000 };
 #define NO_COOKIE ((DAT_DTO_COOKIE){.as_64 = 0})
@@ -14,7 +15,7 @@ static struct node node;
 static DAT_EP_HANDLE ep;
 static DAT_CONN_QUAL qualifier;
 /* All zeros, until a peer is allowed to change it. */
-static _Alignas(8) unsigned char memory[4][AREA];
+static _Alignas(AREA) unsigned char memory[4][AREA];
 static struct region open_area, closed_area, foreign_area;
 
 static struct region area(int index, DAT_PZ_HANDLE pz, int privileges)
@@ -433,6 +434,28 @@ static void peer_that_never_answers_a_read(void)
     await_status(node.sends, DAT_DTO_ERR_FLUSHED);
 }
 
+/* The kernel refuses the write, and the socket stays healthy. */
+static int call_and_lose_memory(void)
+{
+    int stream = call();
+    require(mprotect(memory[0], AREA, PROT_NONE) == 0, "cannot protect the memory");
+    return stream;
+}
+
+static void send_from_lost_memory(void)
+{
+    call_and_lose_memory();
+    post_send(ep, open_area.local, 0);
+    await_status(node.sends, DAT_DTO_ERR_LOCAL_PROTECTION);
+    await(node.connections, DAT_CONNECTION_EVENT_BROKEN);
+}
+
+static void read_of_lost_memory(void)
+{
+    send_frame(call_and_lose_memory(), read_request(1, PLACE(open), AREA));
+    await(node.connections, DAT_CONNECTION_EVENT_BROKEN);
+}
+
 /* With no receive posted, the library takes a bounded amount, then stops reading, and loses none. */
 static void flood_meets_back_pressure(void)
 {
@@ -454,7 +477,7 @@ static void flood_meets_back_pressure(void)
     X(more_reads_than_agreed) X(terminate_fails_the_read) X(every_operation) X(reads_keep_to_the_agreed_depth) \
     X(revision_1_caller_sends_first) X(rejection_is_an_mpa_reply) X(listener_that_wants_a_write_and_crcs) \
     X(listener_that_talks_nonsense) X(peer_that_hangs_up_within_a_frame) X(flood_meets_back_pressure) \
-    X(sender_that_exits_loses_nothing)
+    X(sender_that_exits_loses_nothing) X(send_from_lost_memory) X(read_of_lost_memory)
 
 /* These wait out a time limit, which is shortened for them. */
 #define SLOW_CASES(X) \

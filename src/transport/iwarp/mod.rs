@@ -61,6 +61,11 @@ fn new_socket(address: SocketAddr) -> io::Result<Private<Socket>> {
         Some(Protocol::TCP),
     )?);
     socket.set_reuse_address(true)?;
+    if address.ip().is_loopback() {
+        // There is no network to congest, and pacing, as BBR does it, only costs timers. Reno does
+        // not pace, and every kernel has it. A refusal costs only speed.
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
     Ok(socket)
 }
 

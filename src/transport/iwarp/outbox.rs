@@ -85,6 +85,10 @@ impl Outbox {
         self.failure.as_ref()
     }
 
+    pub fn has_met_bad_memory(&self) -> bool {
+        self.failure().and_then(io::Error::raw_os_error) == Some(libc::EFAULT)
+    }
+
     pub fn take_unblocked(&mut self) -> bool {
         std::mem::take(&mut self.has_unblocked)
     }

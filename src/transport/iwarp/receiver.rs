@@ -7,6 +7,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
@@ -32,6 +33,18 @@ const BUDGET: u64 = 1 << 20;
 /// The window, and the frames that may begin just inside it.
 const BACKLOG_LIMIT: u64 = WINDOW + (1 << 17);
 
+/// How long a program that is slow with its receives may keep us from emptying the wire. A ping may
+/// be waiting there, and a peer that has closed keeps what we have not read only for a moment.
+const LONGEST_LAG: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Lag {
+    None,
+    Since(Instant),
+    /// We look behind waiting requests until the wire and the backlog are both empty.
+    TooLong,
+}
+
 /// What the receiver needs next.
 #[derive(Clone, Copy, Debug)]
 enum Need {
@@ -55,6 +68,7 @@ pub struct Receiver {
     backlog_limit: u64,
     /// Requests have been held up for so long that we look behind them in any case.
     is_impatient: bool,
+    lag: Lag,
     /// The cost of the requests that have taken effect, and how much of it kin have been told.
     consumed: u64,
     reported: u64,
@@ -89,6 +103,7 @@ impl Receiver {
             backlog_cost: 0,
             backlog_limit: BACKLOG_LIMIT,
             is_impatient: false,
+            lag: Lag::None,
             consumed: 0,
             reported: 0,
             has_heard: false,
@@ -132,8 +147,24 @@ impl Receiver {
         }
     }
 
+    /// Reading is paused. Says when to call again.
+    pub fn time_lag(&mut self, now: Instant) -> Option<Instant> {
+        let due = match self.lag {
+            Lag::None => {
+                self.lag = Lag::Since(now);
+                now + LONGEST_LAG
+            }
+            Lag::Since(since) => since + LONGEST_LAG,
+            Lag::TooLong => return None,
+        };
+        if now >= due {
+            self.lag = Lag::TooLong;
+        }
+        (now < due).then_some(due)
+    }
+
     fn may_look_behind(&self, sender: &Sender) -> bool {
-        (self.is_impatient || sender.awaits_peer()) && !self.is_full()
+        (self.is_impatient || self.lag == Lag::TooLong || sender.awaits_peer()) && !self.is_full()
     }
 
     /// Whether `pump` has something to do even if nothing comes.
@@ -186,9 +217,15 @@ impl Receiver {
                     may_read = filled.may_have_more;
                     self.has_heard = true;
                 }
-                Err(error) if would_block(&error) => break,
+                Err(error) if would_block(&error) => {
+                    may_read = false;
+                    break;
+                }
                 _ => self.part(self.end_of_stream(outcome.err(), sender), wire, sender),
             }
+        }
+        if !may_read && self.paused_at.is_none() && self.backlog.is_empty() {
+            self.lag = Lag::None;
         }
         if self.consumed - self.reported >= WINDOW / 4 {
             self.report(sender);

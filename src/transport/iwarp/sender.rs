@@ -11,6 +11,7 @@ use super::outbox::{COPY_LIMIT, Outbox};
 use super::startup::{READS_IN, Ready, Terms};
 use super::violation::{Complaint, Fault, Violation};
 use super::wire::Wire;
+use crate::error::explain;
 use crate::transport::Ending;
 use crate::transport::soft::link::{End, Flow};
 use crate::transport::soft::memory::Gather;
@@ -169,6 +170,16 @@ impl Sender {
     #[inline]
     fn can_write(&self) -> bool {
         self.gate == Gate::Open && self.outbox.failure().is_none()
+    }
+
+    /// Fails if a write has, and no end of the stream is coming to tell of it.
+    pub fn check_wire(&self, wire: &impl Wire) -> Flow<()> {
+        match self.outbox.failure() {
+            Some(error) if self.gate == Gate::Open && !wire.has_hung_up() => {
+                Err(End::broken(explain("write to the peer", error)))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Whether `pump` should be called as soon as the wire has room.
@@ -331,6 +342,7 @@ impl Sender {
         // So that the requests before a fence or a freed LMR have their outcomes first.
         port.acknowledge(self.outbox.written());
         let may_ask = self.awaited.len() < self.reads_out;
+        let is_oldest = !port.has_sent();
         let Some(request) = port.next_request()? else {
             if port.has_unsent() && self.outbox.pending() != 0 {
                 return Ok(self.outbox.flush(wire));
@@ -362,6 +374,10 @@ impl Sender {
                 .outbox
                 .put_message(wire, header, rest, self.allowance());
             self.issued += note::cost(taken.frames, taken.payload);
+            if self.outbox.has_met_bad_memory() && is_oldest {
+                let end = End::broken("the memory of a posted request is no longer mapped");
+                return Err(end.failing_request(Status::LocalProtection));
+            }
             if taken.payload < rest.length() {
                 self.request_offset += taken.payload;
                 return Ok(true);

@@ -1,12 +1,12 @@
 //! The system calls on a TCP socket.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{RecvFlags, recv};
 use smallvec::SmallVec;
 use socket2::{Socket, TcpKeepalive};
 
@@ -52,7 +52,7 @@ impl TcpWire {
 
     /// As a read of one byte that leaves it there.
     pub fn peek(&self) -> io::Result<usize> {
-        self.0.peek(&mut [MaybeUninit::uninit()])
+        Ok(recv(&self.0, &mut [0u8], RecvFlags::PEEK)?.0)
     }
 }
 
@@ -72,42 +72,65 @@ fn message_of(vectors: &mut [libc::iovec]) -> libc::msghdr {
     message
 }
 
-/// The socket is non-blocking, so no call is ever interrupted.
+/// Makes one of the four calls that move bytes. Not through libc's functions, where a thread can be
+/// cancelled. The socket is non-blocking, so no call is ever interrupted.
+///
+/// # Safety
+/// `data` and `rest` are what the call expects after the socket, and any arguments beyond are null.
 #[inline]
-fn counted(result: isize) -> io::Result<usize> {
+unsafe fn transfer<T>(
+    call: libc::c_long,
+    socket: &Socket,
+    data: *const T,
+    rest: [usize; 2],
+) -> io::Result<usize> {
+    let socket = socket.as_raw_fd() as usize;
+    // SAFETY: the caller's promise.
+    let result = unsafe { libc::syscall(call, socket, data, rest[0], rest[1], 0usize, 0usize) };
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
 impl Wire for TcpWire {
     #[inline]
     fn read(&mut self, direct: &mut [Target<'_>], buffer: &mut [u8]) -> io::Result<usize> {
-        let socket = self.0.as_raw_fd();
+        let (start, length) = (buffer.as_mut_ptr(), buffer.len());
         if direct.is_empty() {
             // SAFETY: the buffer is writable for its length.
-            return counted(unsafe {
-                libc::recv(socket, buffer.as_mut_ptr().cast(), buffer.len(), 0)
-            });
+            return unsafe { transfer(libc::SYS_recvfrom, &self.0, start, [length, 0]) };
         }
         let direct = direct.iter().map(|it| vector(it.as_ptr(), it.length()));
         let mut vectors: SmallVec<[_; 4]> = direct.collect();
-        vectors.push(vector(buffer.as_mut_ptr(), buffer.len()));
-        // SAFETY: each vector is a target or the buffer, and so is writable.
-        counted(unsafe { libc::recvmsg(socket, &mut message_of(&mut vectors), 0) })
+        vectors.push(vector(start, length));
+        let mut message = message_of(&mut vectors);
+        // SAFETY: the message is writable, and so is each vector, being a target or the buffer.
+        unsafe { transfer(libc::SYS_recvmsg, &self.0, &raw mut message, [0, 0]) }
     }
 
     #[inline]
     fn write(&mut self, pieces: &[Source<'_>]) -> io::Result<usize> {
-        let (socket, flags) = (self.0.as_raw_fd(), libc::MSG_NOSIGNAL);
+        let flags = libc::MSG_NOSIGNAL as usize;
         if let [only] = pieces {
             // SAFETY: a source is readable for its length.
-            return counted(unsafe {
-                libc::send(socket, only.as_ptr().cast(), only.length(), flags)
-            });
+            return unsafe {
+                transfer(
+                    libc::SYS_sendto,
+                    &self.0,
+                    only.as_ptr(),
+                    [only.length(), flags],
+                )
+            };
         }
         let pieces = pieces.iter().map(|it| vector(it.as_ptr(), it.length()));
         let mut vectors: SmallVec<[_; 36]> = pieces.collect();
         // SAFETY: each vector is a source, and so is readable.
-        counted(unsafe { libc::sendmsg(socket, &message_of(&mut vectors), flags) })
+        unsafe {
+            transfer(
+                libc::SYS_sendmsg,
+                &self.0,
+                &message_of(&mut vectors),
+                [flags, 0],
+            )
+        }
     }
 
     fn shut(&mut self) {

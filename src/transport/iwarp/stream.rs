@@ -115,6 +115,7 @@ impl Stream {
         port: &mut Port<'_>,
         clock: impl Fn() -> Instant,
     ) -> Flow<Option<Instant>> {
+        self.sender.check_wire(wire)?;
         let held_up = self.inspect_held_up(wire, &clock)?;
         let is_owed = !self.receiver.is_parting()
             && (self.sender.awaits_peer()
@@ -171,7 +172,8 @@ impl Stream {
             receiver.lose_patience(wire);
             *since = now;
         }
-        Ok(Some(*since + patience))
+        let due = *since + patience;
+        Ok(Some(receiver.time_lag(now).map_or(due, |lag| lag.min(due))))
     }
 
     pub fn rest(

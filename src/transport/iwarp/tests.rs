@@ -389,6 +389,20 @@ fn a_slow_peer_is_not_broken() {
 }
 
 #[test]
+fn a_program_that_is_slow_with_its_receives_leaves_nothing_on_the_wire() {
+    let mut pair = Pair::kin(8192);
+    for _ in 0..500 {
+        pair.post(0, Operation::Send, [0, 0, 8192]);
+    }
+    for _ in 0..100 {
+        pair.post_receive(1, 0, 8192);
+        pair.wait(Duration::from_millis(2));
+    }
+    assert_eq!([0, 1].map(|side| pair.completed(side).len()), [500, 100]);
+    assert!(pair.nodes[0].wire.outgoing.is_empty() && pair.nodes[1].wire.incoming.is_empty());
+}
+
+#[test]
 fn only_kin_can_tell_a_death_from_a_disconnect() {
     for (greets, ending) in [(true, Ending::Broken), (false, Ending::Disconnected)] {
         for side in [0, 1] {
