@@ -97,6 +97,3 @@ impl DerefMut for Open {
         on_either!(self, transport => transport)
     }
 }
-
-#[cfg(feature = "verbs")]
-impl Shortcuts for Verbs {}

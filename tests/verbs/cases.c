@@ -170,3 +170,47 @@ CASE(deep_endpoints_share_one_dispatcher_and_flush_in_order)
     }
     expect_empty(evd);
 }
+
+static void expect_polled(DAT_EVD_HANDLE evd, uint64_t cookie, DAT_DTO_COMPLETION_STATUS status, size_t size)
+{
+    Completion done = poll_event(evd).event_data.dto_completion_event_data;
+    EQUAL(done.user_cookie.as_64, cookie);
+    EQUAL_BY(status_name, done.status, status);
+    EQUAL(done.transfered_length, size);
+}
+
+/* A thread that has had the adapter to itself for a while posts and polls by shorter paths. */
+CASE(a_polling_thread_loses_no_check_and_no_completion)
+{
+    Node *node = node_on("rxe0 1");
+    End *a = end_new(node), *b = end_new(node);
+    ends_connect(a, b);
+    for (int i = 0; i < 4096; i++)
+        expect_empty(a->requests);
+    for (int round = 0; round < 200; round++) {
+        size_t size = 1 + round;
+        pattern_fill(a->bytes, size, round);
+        OK(post(b, RECEIVE, PAGE, PAGE, round));
+        /* Now and then a run that is long enough to be signalled for us. */
+        for (int silent = 0; silent < (round % 50 ? round % 2 : 40); silent++)
+            OK(post_flagged(a, WRITE, 0, size, 0, DAT_COMPLETION_SUPPRESS_FLAG));
+        OK(post(a, SEND, 0, size, round));
+        expect_polled(a->requests, round, DAT_DTO_SUCCESS, size);
+        expect_polled(b->receives, round, DAT_DTO_SUCCESS, size);
+        HOLDS(b->bytes + PAGE, size, round);
+    }
+
+    Region freed = region_new(node, PAGE, DAT_MEM_PRIV_ALL_FLAG);
+    DAT_LMR_TRIPLET inside = local_part(&freed, 0, 8), outside = local_part(&freed, PAGE - 4, 8);
+    DAT_RMR_TRIPLET target = remote_part(&a->far, 0, 8), gone = remote_part(&freed, 0, 8);
+    OK(post_segments(a, WRITE, 1, &inside, &target, 1, 0));
+    expect_polled(a->requests, 1, DAT_DTO_SUCCESS, 8);
+    FAILS(post_segments(a, WRITE, 1, &outside, &target, 2, 0), DAT_INVALID_PARAMETER);
+    OK(dat_lmr_free(freed.lmr));
+    FAILS(post_segments(a, WRITE, 1, &inside, &target, 2, 0), DAT_PROTECTION_VIOLATION);
+
+    inside = local_part(&a->near, 0, 8);
+    OK(post_segments(a, WRITE, 1, &inside, &gone, 3, 0));
+    expect_polled(a->requests, 3, DAT_DTO_ERR_REMOTE_ACCESS, 0);
+    expect_connection(a, BROKEN);
+}

@@ -9,69 +9,50 @@ use super::endpoint::{Phase, Receive, Request, Ticket};
 use super::ffi::{Batch, status_text};
 use super::queues::QueueKey;
 use crate::transport::id::{EndpointId, QueueId};
+use crate::transport::open::Polled;
 use crate::transport::work::{Completion, Operation, Status, WorkFlags};
 use crate::transport::{Ending, Reporter};
+
+const BATCH: usize = 16;
 
 /// Soft-RoCE passes on the kernel's flag, whose bit otherwise has a meaning only for datagrams.
 const INVALIDATED: u32 = ibv_wc_flags::IBV_WC_WITH_INV.0 | ibv_wc_flags::IBV_WC_IP_CSUM_OK.0;
 /// The receive came with immediate data, or with a key that it invalidated.
-const WITH_WORD: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED;
+pub(super) const WITH_WORD: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED;
 
 impl Verbs {
     #[inline(always)]
     pub(super) fn poll_queue(&mut self, queue: Option<QueueId>, to: &mut dyn Reporter) -> bool {
-        let Some(ring) = queue.and_then(|queue| self.queues.sole_ring(queue)) else {
+        let ring = queue.and_then(|queue| self.queues.sole_ring(queue));
+        let Some(ring) = ring.filter(|_| self.pulled.is_none()) else {
             return self.poll_rings(queue, to);
         };
-        let mut batch = Batch::new();
+        let mut batch = Batch::<BATCH>::new();
         let entries = ring.poll(&mut batch);
-        if entries.is_empty() {
-            return false;
-        }
         for entry in entries {
-            if self.complete_routinely(entry, to).is_none() {
-                self.complete(entry, 0, to);
+            match self.take_routine(entry) {
+                Some(Polled::Success {
+                    endpoint,
+                    cookie,
+                    operation,
+                    length,
+                }) => to.succeeded(endpoint, cookie, operation, length),
+                _ => drop(self.complete(entry, 0, to)),
             }
         }
         self.settle(to);
-        true
-    }
-
-    /// Reports a success that needs nothing else done. On `None` it has changed nothing.
-    #[inline(always)]
-    fn complete_routinely(&mut self, entry: &ibv_wc, to: &mut dyn Reporter) -> Option<()> {
-        if entry.status != IBV_WC_SUCCESS {
-            return None;
-        }
-        match Ticket::decode(entry.wr_id) {
-            Ticket::Receive(id) if entry.wc_flags & WITH_WORD == 0 => {
-                let connection = self.connections.get_mut(id)?;
-                if !matches!(connection.phase, Phase::Open) || connection.receive_lease.is_urgent {
-                    return None;
-                }
-                let receive = connection.receives.pop_if(|receive| !receive.quiet)?;
-                to.succeeded(id, receive.cookie, Operation::Receive, entry.byte_len);
-            }
-            Ticket::Request(id, number) => {
-                let connection = self.connections.get_mut(id)?;
-                let posted = &mut connection.requests.posted;
-
-                if posted.first_number() != number || connection.request_lease.is_urgent {
-                    return None;
-                }
-                let request = posted.pop_if(Request::is_plain)?;
-                to.succeeded(id, request.cookie, request.operation, request.length);
-            }
-            _ => return None,
-        }
-        Some(())
+        !entries.is_empty()
     }
 
     #[inline(never)]
     fn poll_rings(&mut self, queue: Option<QueueId>, to: &mut dyn Reporter) -> bool {
         let mut most = 0;
+        if let Some(entry) = self.pulled.take() {
+            self.complete(&entry, 0, to);
+            most = 1;
+        }
         if queue.is_some() {
-            most = self.reap(QueueKey::of(queue), to);
+            most = most.max(self.reap(QueueKey::of(queue), to));
         } else {
             let in_use = self
                 .queues
@@ -88,7 +69,7 @@ impl Verbs {
 
     /// Reports a batch from each ring of a queue, and gives the size of the largest.
     fn reap(&mut self, key: QueueKey, to: &mut dyn Reporter) -> usize {
-        let mut batch = Batch::new();
+        let mut batch = Batch::<BATCH>::new();
         let (mut index, mut most) = (0, 0);
         while let Some(queue) = self.queues.all.get(key)
             && let Some(ring) = queue.rings.get(index)
@@ -110,7 +91,7 @@ impl Verbs {
 
     #[inline(never)]
     fn reap_stamped(&mut self, key: QueueKey, index: usize, to: &mut dyn Reporter) -> usize {
-        for count in 0..Batch::SIZE {
+        for count in 0..BATCH {
             let queue = &self.queues.all[key];
             let Some((entry, ticks)) = queue.rings[index].entries.poll_stamped() else {
                 return count;
@@ -118,12 +99,12 @@ impl Verbs {
             let rate = queue.clock_rate.filter(|_| queue.is_stamping);
             self.complete(&entry, rate.map_or(0, |rate| nanoseconds(ticks, rate)), to);
         }
-        Batch::SIZE
+        BATCH
     }
 
     /// Reports all that a queue holds. `settle` must follow.
     pub(super) fn drain(&mut self, key: QueueKey, to: &mut dyn Reporter) {
-        while self.reap(key, to) == Batch::SIZE {}
+        while self.reap(key, to) == BATCH {}
     }
 
     /// Reports all that an endpoint's queues hold. `settle` must follow.

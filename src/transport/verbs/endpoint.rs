@@ -109,6 +109,8 @@ pub struct Request {
     pub flags: WorkFlags,
     /// Our own write of nothing, whose completion tells that of the silent requests before it.
     pub is_marker: bool,
+    /// Whether its success can be reported the short way.
+    pub is_plain: bool,
 }
 
 impl Request {
@@ -118,6 +120,7 @@ impl Request {
         operation: Operation::Write,
         flags: WorkFlags::SUPPRESS,
         is_marker: true,
+        is_plain: false,
     };
 
     #[inline(always)]
@@ -128,16 +131,11 @@ impl Request {
             operation: work.operation,
             flags: work.flags,
             is_marker: false,
+            is_plain: !work
+                .flags
+                .intersects(WorkFlags::SUPPRESS | WorkFlags::QUIET)
+                && work.operation.is_ordinary(),
         }
-    }
-
-    /// Whether its success can be reported the short way.
-    #[inline(always)]
-    pub fn is_plain(&self) -> bool {
-        !self
-            .flags
-            .intersects(WorkFlags::SUPPRESS | WorkFlags::QUIET)
-            && self.operation.is_ordinary()
     }
 }
 
@@ -294,7 +292,7 @@ impl Connection {
         length: u32,
     ) -> io::Result<()> {
         let ticket = self.next_ticket();
-        let (Some(pair), requests) = (&self.pair, &mut self.requests) else {
+        let (Some(pair), requests) = (&mut self.pair, &mut self.requests) else {
             return Err(io::ErrorKind::NotConnected.into());
         };
         let (mut flags, mut silent) = (work.flags, 0);
@@ -323,11 +321,10 @@ impl Connection {
             operation: Operation::Write,
             ..Work::default()
         };
+        let ticket = self.next_ticket();
+        let pair = self.pair.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         // SAFETY: there are no segments.
-        unsafe {
-            self.pair()?
-                .post(self.next_ticket(), &work, work.flags, &[], false)
-        }?;
+        unsafe { pair.post(ticket, &work, work.flags, &[], false) }?;
         self.requests.record(request);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The transport for InfiniBand, RoCE and iWARP adapters: libibverbs, with rdma_cm for connections.
 //!
-//! On the wire it matches the reference's `cma` provider. All `unsafe` calls are in `ffi`.
+//! On the wire it matches the reference's `cma` provider. Only `ffi` calls the two libraries.
 
 mod closing;
 mod completing;
@@ -18,6 +18,7 @@ mod posting;
 mod queues;
 
 mod shared;
+mod shortcuts;
 
 use std::collections::VecDeque;
 use std::io;
@@ -92,6 +93,8 @@ pub struct Verbs {
     endpoints: IdMap<EndpointId, Endpoint>,
     connections: Connections,
     endpoint_of_pair: FxHashMap<u32, EndpointId>,
+    /// The entry that `poll_quickly` has left for the `poll` that follows it.
+    pulled: Option<rdma_sys::ibv_wc>,
     /// Those that `settle` is to end.
     condemned: VecDeque<EndpointId>,
     memory: Memory,
@@ -188,6 +191,7 @@ impl Verbs {
             endpoints: IdMap::default(),
             connections: Connections::default(),
             endpoint_of_pair: FxHashMap::default(),
+            pulled: None,
             condemned: VecDeque::new(),
             memory: Memory::default(),
             queues: Queues::new(&device, most_entries),

@@ -9,6 +9,7 @@ use super::endpoint::{Connection, HeldReceive, HeldRequest, Payload, Receive};
 use crate::error::{Error, Result};
 use crate::transport::id::EndpointId;
 
+use crate::transport::open::Shortcuts;
 use crate::transport::work::{
     Completion, Operation, Segment, Status, Work, queue_full, request_length,
 };
@@ -37,15 +38,9 @@ impl Verbs {
     ) -> Result<u32> {
         if let [segment] = segments
             && matches!(work.operation, Operation::Send | Operation::Write)
-            && let Some(connection) = self.connections.get_mut(id)
-            && connection.requests.has_room()
-            && connection.last_source.covers(&self.memory.keys, segment)
-            && segment.length <= self.description.limits.message_size
+            && self.post_quickly(id, work, segment)
         {
-            let length = segment.length;
-            // SAFETY: the segment was just found registered.
-            unsafe { connection.submit(work, segments, length) }.map_err(refused)?;
-            return Ok(length);
+            return Ok(segment.length);
         }
         self.post_any_request(id, work, segments, to)
     }
@@ -139,13 +134,9 @@ impl Verbs {
         to: &mut dyn Reporter,
     ) -> Result<u64> {
         if let [segment] = segments
-            && let Some(connection) = self.connections.get_mut(id)
-            && connection.receives.len() < connection.receive_room
-            && connection.last_target.covers(&self.memory.keys, segment)
+            && !receive.quiet
+            && self.receive_quickly(id, receive.cookie, segment)
         {
-            connection
-                .submit_receive(receive, segments)
-                .map_err(refused)?;
             return Ok(segment.length.into());
         }
         self.post_any_receive(id, receive, segments, to)

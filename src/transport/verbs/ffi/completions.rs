@@ -9,20 +9,16 @@ use rdma_sys::*;
 
 use super::{Device, Handle, check, note_release, owned_text};
 
-const BATCH: usize = 16;
-
 /// Room for the results of one poll.
-pub struct Batch {
-    entries: [MaybeUninit<ibv_wc>; BATCH],
+pub struct Batch<const SIZE: usize> {
+    entries: [MaybeUninit<ibv_wc>; SIZE],
 }
 
-impl Batch {
-    pub const SIZE: usize = BATCH;
-
+impl<const SIZE: usize> Batch<SIZE> {
     #[inline(always)]
     pub fn new() -> Self {
         Self {
-            entries: [const { MaybeUninit::uninit() }; BATCH],
+            entries: [const { MaybeUninit::uninit() }; SIZE],
         }
     }
 }
@@ -100,11 +96,11 @@ impl CompletionQueue {
 
     /// A queue that has failed gives nothing; its failure comes as an event.
     #[inline(always)]
-    pub fn poll<'a>(&self, batch: &'a mut Batch) -> &'a [ibv_wc] {
+    pub fn poll<'a, const SIZE: usize>(&self, batch: &'a mut Batch<SIZE>) -> &'a [ibv_wc] {
         let entries = batch.entries.as_mut_ptr().cast();
         // SAFETY: the driver fills as many entries as it says, and no more than it is offered.
         unsafe {
-            let count = (self.poll)(self.handle.raw(), BATCH as _, entries);
+            let count = (self.poll)(self.handle.raw(), SIZE as _, entries);
             std::slice::from_raw_parts(entries, count.max(0) as usize)
         }
     }

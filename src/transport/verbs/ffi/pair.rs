@@ -4,7 +4,7 @@
 //! data, which the driver copies without a check.
 
 use std::ffi::c_int;
-use std::mem::zeroed;
+use std::mem::{MaybeUninit, zeroed};
 use std::sync::Arc;
 use std::{io, ptr};
 
@@ -45,11 +45,19 @@ type PostReceive =
 
 pub type Capacity = ibv_qp_cap;
 
+struct Reused(ibv_send_wr);
+
+// SAFETY: its pointers are set for one call, and never followed after it.
+unsafe impl Send for Reused {}
+
 /// A reliable connected queue pair.
 pub struct QueuePair {
     handle: Handle<ibv_qp>,
     post_send: PostSend,
     post_receive: PostReceive,
+    /// Used for every post but a bind, to spare clearing it. A driver reads only what the
+    /// operation defines.
+    request: Reused,
     pub number: u32,
     pool: Option<Arc<ReceivePool>>,
     _queues: [Arc<CompletionQueue>; 2],
@@ -83,6 +91,7 @@ impl QueuePair {
             handle,
             post_send,
             post_receive,
+            request: Reused(request(0, WorkFlags::empty())),
             pool: pool.cloned(),
             _queues: [requests.clone(), receives.clone()],
             _domain: domain.clone(),
@@ -114,23 +123,26 @@ impl QueuePair {
     /// If `is_inline`, the segments are readable.
     #[inline(always)]
     pub unsafe fn post(
-        &self,
+        &mut self,
         id: u64,
         work: &Work,
         flags: WorkFlags,
         segments: &[Segment],
         is_inline: bool,
     ) -> io::Result<()> {
-        let mut request = request(id, flags);
+        let request = &mut self.request.0;
+        request.wr_id = id;
+        request.send_flags = send_flags(flags);
         request.sg_list = segments.as_ptr().cast_mut().cast();
         request.num_sge = segments.len() as _;
         if is_inline {
             request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
         }
-        if work.operation != Operation::Send {
-            aim(&mut request, work);
+        match work.operation {
+            Operation::Send => request.opcode = IBV_WR_SEND,
+            _ => aim(request, work),
         }
-        self.submit(&mut request)
+        submit(&self.handle, self.post_send, request)
     }
 
     /// Posts the one binding of a window, and gives its key.
@@ -157,7 +169,7 @@ impl QueuePair {
                 rkey,
                 bind_info,
             };
-            return self.submit(&mut request).map(|()| rkey);
+            return submit(&self.handle, self.post_send, &mut request).map(|()| rkey);
         }
         let mut bind = ibv_mw_bind {
             wr_id: id,
@@ -169,17 +181,10 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    fn submit(&self, request: &mut ibv_send_wr) -> io::Result<()> {
-        let mut refused = ptr::null_mut();
-        // SAFETY: the pair is alive, and the driver copies the request and its list of segments.
-        check(unsafe { (self.post_send)(self.handle.raw(), request, &mut refused) })
-    }
-
-    #[inline(always)]
     pub fn post_receive(&self, id: u64, segments: &[Segment]) -> io::Result<()> {
-        let (mut receive, mut refused) = (receive(id, segments), ptr::null_mut());
+        let (mut receive, mut refused) = (receive(id, segments), MaybeUninit::uninit());
         // SAFETY: the pair is alive, and the driver copies the receive and its list of segments.
-        check(unsafe { (self.post_receive)(self.handle.raw(), &mut receive, &mut refused) })
+        check(unsafe { (self.post_receive)(self.handle.raw(), &mut receive, refused.as_mut_ptr()) })
     }
 }
 
@@ -190,13 +195,24 @@ impl Drop for QueuePair {
     }
 }
 
-/// A send of nothing.
 #[inline(always)]
+fn submit(pair: &Handle<ibv_qp>, post: PostSend, request: &mut ibv_send_wr) -> io::Result<()> {
+    let mut refused = MaybeUninit::uninit();
+    // SAFETY: the pair is alive, and the driver copies the request and its list of segments.
+    check(unsafe { post(pair.raw(), request, refused.as_mut_ptr()) })
+}
+
+#[inline(always)]
+fn send_flags(flags: WorkFlags) -> u32 {
+    SEND_FLAGS[usize::from(flags.bits()) % SEND_FLAGS.len()].into()
+}
+
+/// A send of nothing.
 fn request(id: u64, flags: WorkFlags) -> ibv_send_wr {
     ibv_send_wr {
         wr_id: id,
         opcode: IBV_WR_SEND,
-        send_flags: SEND_FLAGS[usize::from(flags.bits()) % SEND_FLAGS.len()].into(),
+        send_flags: send_flags(flags),
         // SAFETY: the rest are numbers and pointers that may be null.
         ..unsafe { zeroed() }
     }
@@ -311,9 +327,9 @@ impl ReceivePool {
 
     #[inline(always)]
     pub fn post(&self, id: u64, segments: &[Segment]) -> io::Result<()> {
-        let (mut receive, mut refused) = (receive(id, segments), ptr::null_mut());
+        let (mut receive, mut refused) = (receive(id, segments), MaybeUninit::uninit());
         // SAFETY: the queue is alive, and the driver copies the receive and its list of segments.
-        check(unsafe { ibv_post_srq_recv(self.handle.raw(), &mut receive, &mut refused) })
+        check(unsafe { ibv_post_srq_recv(self.handle.raw(), &mut receive, refused.as_mut_ptr()) })
     }
 }
 
