@@ -278,7 +278,7 @@ CASE(library_threads_take_no_signals)
     expect_working(pair.a, pair.b);
     /* Signals from 32 up include the C library's own, which it sets up with the first thread. */
     EQUAL((proc_number("/proc/self/status", "SigCgt:", 16) ^ caught) & 0x7fffffff, 0);
-    EQUAL(proc_number("/proc/self/status", "SigIgn:", 16), ignored);
+    EQUAL((proc_number("/proc/self/status", "SigIgn:", 16) ^ ignored) & 0x7fffffff, 0);
     int count = list_numbers("/proc/self/task", threads, COUNT_OF(threads));
     BETWEEN(count, 2, COUNT_OF(threads));
     for (int i = 0; i < count; i++) {
