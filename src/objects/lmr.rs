@@ -189,6 +189,11 @@ pub fn free(handle: Handle) -> Result<()> {
             "an RMR is still bound to the LMR",
         ));
     }
+    if !ia.transport.description().is_software {
+        // Some drivers copy a small message into its buffer only as its completion is polled.
+        let state = &mut *ia;
+        while state.transport.poll(None, &mut state.objects) {}
+    }
     ia.transport.deregister(keys)?;
     let objects = &mut ia.objects;
     objects.lmrs.take(id);

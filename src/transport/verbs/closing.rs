@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::endpoint::{Connection, Phase};
 use super::{Owner, Verbs};
+use crate::os::thread::defer_cancellation;
 use crate::transport::id::EndpointId;
 use crate::transport::work::{Completion, Operation, Status};
 use crate::transport::{Ending, Outflow, Reporter};
@@ -16,7 +17,24 @@ const FLUSH_NAP: Duration = Duration::from_micros(50);
 /// How long we keep an id, so that the kernel can repeat a goodbye that was lost.
 const PARTING_TIME: Duration = Duration::from_secs(30);
 
+/// How long acknowledgements get to catch up with a goodbye that has overtaken them.
+const GRACE: Duration = Duration::from_millis(50);
+
+pub const PEER_LEFT: &str = "the peer disconnected";
+
 impl Verbs {
+    /// Ends the connection as soon as no acknowledgement is due, or else at its alarm.
+    pub(super) fn hear_goodbye(&mut self, id: EndpointId, to: &mut dyn Reporter) {
+        if let Some(connection) = &mut self.connections[id]
+            && let Some(cm_id) = &connection.cm_id
+        {
+            connection.has_peer_left = true;
+            self.poller
+                .set_alarm(cm_id.tag() as u64, Instant::now() + GRACE);
+        }
+        self.hurry(id, to);
+    }
+
     /// Has the next `settle` end a connection. Safe in the middle of a batch of completions.
     pub(super) fn condemn(&mut self, id: EndpointId, ending: Ending, cause: String) {
         if let Some(connection) = &mut self.connections[id]
@@ -54,18 +72,7 @@ impl Verbs {
         data: &[u8],
         to: &mut dyn Reporter,
     ) {
-        self.end_and_answer(id, (ending, cause, data), false, to);
-    }
-
-    /// `is_answer` when the peer has said goodbye first.
-    pub(super) fn end_and_answer(
-        &mut self,
-        id: EndpointId,
-        (ending, cause, data): (Ending, &str, &[u8]),
-        is_answer: bool,
-        to: &mut dyn Reporter,
-    ) {
-        match (ending, self.release(id, is_answer, to)) {
+        match (ending, self.release(id, to)) {
             (Ending::Disconnected | Ending::Broken, Some(failure)) => {
                 to.ended(id, Ending::Broken, &failure, &[])
             }
@@ -75,13 +82,9 @@ impl Verbs {
 
     /// Leaves the endpoint as good as new, and gives the cause if any of its work failed.
     /// `settle` must follow.
-    pub(super) fn release(
-        &mut self,
-        id: EndpointId,
-        is_answer: bool,
-        to: &mut dyn Reporter,
-    ) -> Option<String> {
-        if self.halt(id, is_answer) {
+    pub(super) fn release(&mut self, id: EndpointId, to: &mut dyn Reporter) -> Option<String> {
+        let _deferred = defer_cancellation();
+        if self.halt(id) {
             self.await_flush(id, to);
         }
         // Some drivers discard a pair's completions with it, and others add to them until then.
@@ -97,7 +100,7 @@ impl Verbs {
     }
 
     /// Says goodbye and stops the pair. Tells whether the device will flush it.
-    fn halt(&mut self, id: EndpointId, is_answer: bool) -> bool {
+    fn halt(&mut self, id: EndpointId) -> bool {
         let Some(connection) = self.connections[id].as_deref_mut() else {
             return false;
         };
@@ -107,10 +110,10 @@ impl Verbs {
             let tag = cm_id.tag();
             self.owners.remove(&tag);
             self.poller.cancel_alarm(tag as u64);
-            let has_parted =
-                matches!(was, Phase::Open | Phase::Accepting) && cm_id.disconnect().is_ok();
+            // Dropping the id ends an attempt, which a disconnect does not.
+            let has_parted = matches!(was, Phase::Open) && cm_id.disconnect().is_ok();
             // On iWARP the id holds the pair, and TCP repeats what is lost.
-            if has_parted && !is_answer && !self.is_iwarp {
+            if has_parted && !connection.has_peer_left && !self.is_iwarp {
                 self.owners.insert(tag, Owner::Parting(cm_id));
                 self.poller
                     .set_alarm(tag as u64, Instant::now() + PARTING_TIME);
@@ -187,6 +190,12 @@ impl Verbs {
             flush(receive.cookie, Operation::Receive);
         }
         self.memory.pending_binds -= requests.binds.len();
+        if connection.solicited_only
+            && let Some(queue) = connection.receive_lease.key.queue()
+        {
+            // The notice of a solicited message may go unread with its ring.
+            to.solicited(queue);
+        }
         self.queues.release(connection.request_lease);
         self.queues.release(connection.receive_lease);
         connection.failure

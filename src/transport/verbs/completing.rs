@@ -8,6 +8,7 @@ use super::Verbs;
 use super::endpoint::{Phase, Receive, Request, Ticket};
 use super::ffi::{Batch, status_text};
 use super::queues::QueueKey;
+use crate::os::thread::defer_cancellation;
 use crate::transport::id::{EndpointId, QueueId};
 use crate::transport::open::Polled;
 use crate::transport::work::{Completion, Operation, Status, WorkFlags};
@@ -157,6 +158,7 @@ impl Verbs {
         };
         let is_urgent = connection.receive_lease.is_urgent;
         if matches!(connection.phase, Phase::Accepting) && entry.status != IBV_WC_WR_FLUSH_ERR {
+            let _deferred = defer_cancellation();
             // The program would answer this message on an endpoint that is not yet connected.
             connection
                 .cm_id

@@ -232,7 +232,7 @@ impl Verbs {
             RDMA_CM_EVENT_ESTABLISHED => return self.open(id, &event.private_data, to),
             RDMA_CM_EVENT_DISCONNECTED => {
                 self.open(id, &[], to);
-                (Ending::Disconnected, "the peer disconnected".into(), &[])
+                return self.hear_goodbye(id, to);
             }
             RDMA_CM_EVENT_REJECTED if is_open => (
                 Ending::Disconnected,
@@ -269,8 +269,7 @@ impl Verbs {
             }
             _ => return log::debug!("rdma_cm says {} of a connection", event.name()),
         };
-        let is_answer = event.kind == RDMA_CM_EVENT_DISCONNECTED;
-        self.end_and_answer(id, (ending, &cause, data), is_answer, to);
+        self.end(id, ending, &cause, data, to);
     }
 }
 

@@ -222,9 +222,17 @@ impl Requests {
         self.posted.len() < self.room
     }
 
+    /// Whether one whose completion the program awaits may yet be acknowledged.
+    pub fn awaits_acknowledgement(&self) -> bool {
+        self.posted.len() - self.markers > self.silent
+    }
+
+    /// A fenced request must carry what the reads before it bring, so it cannot be copied at post.
     #[inline(always)]
-    pub fn goes_inline(&self, operation: Operation, length: u32) -> bool {
-        length < self.inline_below && !operation.has_response()
+    pub fn goes_inline(&self, work: &Work, length: u32) -> bool {
+        length < self.inline_below
+            && !work.operation.has_response()
+            && !work.flags.contains(WorkFlags::FENCE)
     }
 
     /// Notes a signalled request that the device has taken.
@@ -260,6 +268,8 @@ pub struct Connection {
     /// Whether it may have taken a shared receive that the device has yet to give back.
     pub draws_on_pool: bool,
     pub has_confined_windows: bool,
+    /// The peer has said goodbye, and awaits our answer.
+    pub has_peer_left: bool,
 }
 
 impl Connection {
@@ -306,7 +316,7 @@ impl Connection {
         // Recorded first, so that little has to be kept over the call.
         requests.silent = silent;
         requests.posted.push(Request::new(work, length));
-        let is_inline = requests.goes_inline(work.operation, length);
+        let is_inline = requests.goes_inline(work, length);
         // SAFETY: the caller's promise.
         unsafe { pair.post(ticket, work, flags, segments, is_inline) }.inspect_err(|_| {
             requests.posted.retract();

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use rdma_sys::rdma_cm_event_type::*;
 
+use super::closing::PEER_LEFT;
 use super::ffi::{CmEvent, DeviceEvent};
 use super::queues::QueueKey;
 use super::{Owner, Verbs};
@@ -80,6 +81,11 @@ impl Verbs {
     fn handle_alarm(&mut self, tag: usize, to: &mut dyn Reporter) {
         // The answer may be here already, and then it counts.
         self.handle_cm_events(to);
+        let has_peer_left = |id| {
+            self.connections[id]
+                .as_ref()
+                .is_some_and(|it| it.has_peer_left)
+        };
         match self.owners.get(&tag) {
             Some(&Owner::Endpoint(id)) if !self.is_open(id) => {
                 self.end(
@@ -89,6 +95,9 @@ impl Verbs {
                     &[],
                     to,
                 );
+            }
+            Some(&Owner::Endpoint(id)) if has_peer_left(id) => {
+                self.end(id, Ending::Disconnected, PEER_LEFT, &[], to)
             }
             Some(Owner::Parting(_)) => drop(self.owners.remove(&tag)),
             _ => {}

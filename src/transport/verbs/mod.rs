@@ -377,7 +377,7 @@ impl Transport for Verbs {
     }
 
     fn abort(&mut self, endpoint: EndpointId, to: &mut dyn Reporter) {
-        self.release(endpoint, false, to);
+        self.release(endpoint, to);
         self.settle(to);
     }
 

@@ -94,6 +94,7 @@ impl Verbs {
             failure: None,
             draws_on_pool: false,
             has_confined_windows: false,
+            has_peer_left: false,
         }))
     }
 

@@ -87,16 +87,15 @@ impl Place {
                 .iter()
                 .find(|port| port.device == device && port.number == number)
         };
-        let first = addresses
-            .iter()
-            .enumerate()
-            .find_map(|(at, address)| Some((at, port_of(address)?)));
-        let (at, port) = first.ok_or_else(|| {
+        let mut chosen = None;
+        addresses.retain(|address| {
+            port_of(address).is_some_and(|port| *chosen.get_or_insert(port) == port)
+        });
+        let port = chosen.ok_or_else(|| {
             not_found(format!(
                 "no RDMA port is behind the address of {name}; is its interface up?"
             ))
         })?;
-        addresses.drain(..at);
         Ok(Self {
             port: port.clone(),
             addresses,

@@ -5,8 +5,10 @@ use std::io;
 use smallvec::SmallVec;
 
 use super::Verbs;
+use super::closing::PEER_LEFT;
 use super::endpoint::{Connection, HeldReceive, HeldRequest, Payload, Receive};
 use crate::error::{Error, Result};
+use crate::os::thread::defer_cancellation;
 use crate::transport::id::EndpointId;
 
 use crate::transport::open::Shortcuts;
@@ -83,7 +85,7 @@ impl Verbs {
         let Some(connection) = self.make_room(id, work, to)? else {
             return Ok(());
         };
-        let payload = if connection.requests.goes_inline(work.operation, length) {
+        let payload = if connection.requests.goes_inline(work, length) {
             let mut bytes = Vec::with_capacity(length as usize);
             for segment in segments.iter().filter(|segment| segment.length != 0) {
                 let (start, length) = (segment.address as *const u8, segment.length as usize);
@@ -214,6 +216,7 @@ impl Verbs {
     /// Does what was waiting for completions, and asks for notice of more if anything still is.
     #[inline(never)]
     pub(super) fn advance(&mut self, id: EndpointId) {
+        let _deferred = defer_cancellation();
         let Some(connection) = self.connections.get_mut(id).filter(|it| !it.is_ending()) else {
             return;
         };
@@ -229,8 +232,11 @@ impl Verbs {
         });
         let requests = &connection.requests;
         let is_finished = requests.is_finishing && requests.posted.is_empty();
-        let waits =
-            requests.is_finishing || !requests.held.is_empty() || !requests.binds.is_empty();
+        let is_left = connection.has_peer_left && !requests.awaits_acknowledgement();
+        let waits = requests.is_finishing
+            || connection.has_peer_left
+            || !requests.held.is_empty()
+            || !requests.binds.is_empty();
         self.queues.set_urgent(&mut connection.request_lease, waits);
         self.queues
             .set_urgent(&mut connection.receive_lease, !held_receives.is_empty());
@@ -240,6 +246,7 @@ impl Verbs {
                 Ending::Broken,
                 format!("the device refused a post: {error}"),
             ),
+            Ok(()) if is_left => self.condemn(id, Ending::Disconnected, PEER_LEFT.into()),
             Ok(()) if is_finished => {
                 self.condemn(id, Ending::Disconnected, "we disconnected".into())
             }

@@ -8,6 +8,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::ffi::{CompletionQueue, Device, Notify};
+use crate::os::thread::defer_cancellation;
 use crate::transport::id::{IdMap, QueueId, SharedQueueId, ids};
 
 const LEAST_ENTRIES: u32 = 63;
@@ -71,6 +72,7 @@ impl Ring {
         if self.armed >= wanted {
             return;
         }
+        let _deferred = defer_cancellation();
         match self.entries.notify(wanted) {
             Ok(()) => self.armed = wanted,
             Err(error) => log::warn!("the device will give no notice of completions: {error}"),

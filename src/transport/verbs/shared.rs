@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rdma_sys::ibv_wc;
 use slab::Slab;
+use smallvec::SmallVec;
 
 use super::endpoint::{Receive, Ticket};
 use super::ffi::ReceivePool;
@@ -96,9 +97,12 @@ impl Verbs {
         }
         let slot = queue.cookies.vacant_entry();
         let ticket = Ticket::SharedReceive(id, slot.key() as u32);
+        // In a shared queue, some devices take a length of 0 for 2 GiB.
+        let filled = segments.iter().filter(|segment| segment.length != 0);
+        let segments: SmallVec<[Segment; 4]> = filled.copied().collect();
         queue
             .pool
-            .post(ticket.encode(), segments)
+            .post(ticket.encode(), &segments)
             .map_err(refused)?;
         slot.insert(cookie);
         Ok(())

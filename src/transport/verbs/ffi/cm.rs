@@ -11,6 +11,7 @@ use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use rdma_sys::*;
 use socket2::SockAddr;
 
+use super::forking::between_forks;
 use super::{Descriptor, Handle, QueuePair, check, note_release, owned_text};
 use crate::os::fork::Private;
 use crate::os::interfaces::read_socket_address;
@@ -67,7 +68,7 @@ impl CmChannel {
     pub fn new() -> io::Result<Arc<Self>> {
         // SAFETY: the channel is read only once it is known to exist.
         unsafe {
-            let channel = RawChannel(Handle::new(rdma_create_event_channel())?);
+            let channel = RawChannel(between_forks(|| Handle::new(rdma_create_event_channel()))?);
             let descriptor = Descriptor::adopt((*channel.0.raw()).fd)?;
             Ok(Arc::new(Self {
                 descriptor,
@@ -82,7 +83,7 @@ impl CmChannel {
         // SAFETY: on success the event, its id and its private data are alive until it is
         // acknowledged. Ids in the TCP port space have connection parameters, or zeros.
         unsafe {
-            check(rdma_get_cm_event(self.channel.0.raw(), &mut raw))?;
+            between_forks(|| check(rdma_get_cm_event(self.channel.0.raw(), &mut raw)))?;
             let (event, terms) = (&*raw, &(*raw).param.conn);
             let private_data = match terms.private_data.cast::<u8>() {
                 data if data.is_null() => &[],
@@ -129,7 +130,14 @@ impl CmId {
     pub fn new(channel: &Arc<CmChannel>, tag: usize) -> io::Result<Self> {
         let (mut id, space) = (ptr::null_mut(), rdma_port_space::RDMA_PS_TCP);
         // SAFETY: the channel is open, and the tag is never followed.
-        check(unsafe { rdma_create_id(channel.channel.0.raw(), &mut id, tag as _, space) })?;
+        between_forks(|| unsafe {
+            check(rdma_create_id(
+                channel.channel.0.raw(),
+                &mut id,
+                tag as _,
+                space,
+            ))
+        })?;
         Ok(Self {
             handle: Handle::new(id)?,
             owes_answer: false,
@@ -168,20 +176,25 @@ impl CmId {
     pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
         let address = SockAddr::from(address);
         // SAFETY: the id is alive, and the address is only read.
-        check(unsafe { rdma_bind_addr(self.handle.raw(), address.as_ptr() as _) })
+        between_forks(|| unsafe { check(rdma_bind_addr(self.handle.raw(), address.as_ptr() as _)) })
     }
 
     /// With the longest backlog that the system allows.
     pub fn listen(&self) -> io::Result<()> {
         // SAFETY: the id is alive.
-        check(unsafe { rdma_listen(self.handle.raw(), 0) })
+        between_forks(|| unsafe { check(rdma_listen(self.handle.raw(), 0)) })
     }
 
     pub fn resolve_address(&self, from: SocketAddr, to: SocketAddr, ms: c_int) -> io::Result<()> {
         let (from, to) = (SockAddr::from(from), SockAddr::from(to));
         // SAFETY: the id is alive, and the addresses are only read.
-        check(unsafe {
-            rdma_resolve_addr(self.handle.raw(), from.as_ptr() as _, to.as_ptr() as _, ms)
+        between_forks(|| unsafe {
+            check(rdma_resolve_addr(
+                self.handle.raw(),
+                from.as_ptr() as _,
+                to.as_ptr() as _,
+                ms,
+            ))
         })
     }
 
@@ -275,7 +288,10 @@ impl Drop for CmId {
                 // The only way to give InfiniBand a reason other than "the consumer said no".
                 rdma_reject_ece(self.handle.raw(), ptr::null(), 0);
             }
-            note_release("connection id", rdma_destroy_id(self.handle.raw()));
+            note_release(
+                "connection id",
+                between_forks(|| rdma_destroy_id(self.handle.raw())),
+            );
         }
     }
 }

@@ -9,6 +9,7 @@ use std::{io, ptr};
 use rdma_sys::ibv_event_type::*;
 use rdma_sys::*;
 
+use super::forking::between_forks;
 use super::{Descriptor, Handle, check, note_release, owned_text};
 use crate::os::fork::Private;
 
@@ -83,7 +84,7 @@ impl Device {
         let mut count = 0;
         // SAFETY: the list holds `count` devices until it is freed, which an open one survives.
         let context = unsafe {
-            let list = Handle::new(ibv_get_device_list(&mut count))?;
+            let list = between_forks(|| Handle::new(ibv_get_device_list(&mut count)))?;
             let mut devices = (0..count as usize).map(|index| *list.raw().add(index));
             let context = devices
                 .find(|device| owned_text(ibv_get_device_name(*device)) == name)

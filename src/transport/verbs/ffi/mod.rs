@@ -6,6 +6,7 @@
 mod cm;
 mod completions;
 mod device;
+mod forking;
 mod memory;
 mod pair;
 

@@ -1,0 +1,31 @@
+//! Keeps `fork` from copying a lock of either library while another thread holds it.
+//!
+//! Neither has fork handlers, so the child would wait for ever when it opened an adapter.
+
+use std::cell::RefCell;
+use std::sync::{Once, PoisonError, RwLock, RwLockWriteGuard};
+
+use crate::os::fork::on_fork;
+
+static GATE: RwLock<()> = RwLock::new(());
+
+thread_local! {
+    static SHUT: RefCell<Option<RwLockWriteGuard<'static, ()>>> = const { RefCell::new(None) };
+}
+
+extern "C" fn shut() {
+    let _ = SHUT
+        .try_with(|shut| shut.replace(Some(GATE.write().unwrap_or_else(PoisonError::into_inner))));
+}
+
+extern "C" fn reopen() {
+    let _ = SHUT.try_with(RefCell::take);
+}
+
+/// For a call that takes a process-wide lock. `call` must take no lock of ours.
+pub fn between_forks<T>(call: impl FnOnce() -> T) -> T {
+    static HANDLERS: Once = Once::new();
+    HANDLERS.call_once(|| on_fork(shut, reopen, reopen));
+    let _open = GATE.read().unwrap_or_else(PoisonError::into_inner);
+    call()
+}
