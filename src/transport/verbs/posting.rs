@@ -156,6 +156,13 @@ impl Verbs {
             self.memory
                 .keys
                 .check_local(self.endpoints[id].config.zone, segments, true)?;
+        // siw takes a receive with one empty segment, but not one with none.
+        let nothing = [Segment::default()];
+        let segments = if segments.is_empty() && self.is_iwarp {
+            &nothing
+        } else {
+            segments
+        };
         match self.connections.get_mut(id) {
             Some(connection) if connection.receives.len() < connection.receive_room => {
                 connection.last_target.remember(&self.memory.keys, segments);
