@@ -2,13 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::time::Timespec;
 use smallvec::SmallVec;
 
 use super::fork::Private;
@@ -103,14 +101,25 @@ impl Poller {
     /// Some of what is ready now. Never blocks.
     pub fn ready(&mut self) -> SmallVec<[Ready; 8]> {
         let mut ready = SmallVec::new();
-        let mut events = [MaybeUninit::uninit(); BATCH];
-        let at_once = Timespec::default();
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&at_once)) else {
-            return ready;
+        let mut events = [libc::epoll_event { events: 0, u64: 0 }; BATCH];
+        // libc's wrapper is a cancellation point, and rustix's leaves an argument unset, which
+        // valgrind would report to every program.
+        // SAFETY: there is room for `BATCH` events, and the signal mask is null.
+        let count = unsafe {
+            let (epoll, room) = (self.epoll.as_raw_fd(), events.as_mut_ptr());
+            libc::syscall(
+                libc::SYS_epoll_pwait,
+                epoll,
+                room,
+                BATCH,
+                0usize,
+                0usize,
+                0usize,
+            )
         };
         let mut timer_rang = false;
-        for event in events.iter() {
-            match event.data.u64() {
+        for event in &events[..usize::try_from(count).unwrap_or(0)] {
+            match event.u64 {
                 TIMER_TOKEN => timer_rang = true,
                 token => ready.push(Ready::Descriptor(token)),
             }
@@ -141,7 +150,6 @@ impl AsFd for Poller {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsRawFd;
     use std::time::Duration;
 
     use super::super::wakeup::sleep_until_readable;
