@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::adapter::{Locked, State, Unlocked};
+use super::adapter::{Adapter, Locked, State, Unlocked};
 use super::{CnoId, Objects};
 use crate::error::{Detail, Error, Kind, Result};
 use crate::os::fork::Private;
@@ -101,6 +101,16 @@ impl Progress {
         })
     }
 
+    #[inline(always)]
+    pub fn count_poll(&mut self, adapter: &Adapter, moved: bool) {
+        adapter
+            .polls
+            .store(adapter.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        if moved {
+            self.empty_polls = 0;
+        }
+    }
+
     /// Has the keeper look in now.
     pub fn call_keeper(&mut self) {
         (self.is_keeper_due, self.is_timer_set) = (true, true);
@@ -154,11 +164,9 @@ impl State {
     #[inline(always)]
     pub fn poll(&mut self, queue: Option<QueueId>) {
         let moved = self.transport.poll(queue, &mut self.objects);
-        let polls = &self.objects.issuer.adapter.polls;
-        polls.store(polls.load(Relaxed).wrapping_add(1), Relaxed);
-        if moved {
-            self.objects.progress.empty_polls = 0;
-        }
+        self.objects
+            .progress
+            .count_poll(self.objects.issuer.adapter, moved);
     }
 
     fn attend(&mut self) {

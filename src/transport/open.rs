@@ -15,25 +15,21 @@ use super::work::{Operation, Segment, Work};
 /// report nothing and should neither allocate nor panic, so that they need few registers.
 pub trait Shortcuts {
     /// `Transport::post`, for a send or a write of one segment, with no flag but `SUPPRESS`.
-    fn post_quickly(&mut self, _endpoint: EndpointId, _work: &Work, _segment: &Segment) -> bool {
-        false
-    }
+    fn post_quickly(&mut self, endpoint: EndpointId, work: &Work, segment: &Segment) -> bool;
 
     /// `Transport::post_receive`, for one segment that is not quiet.
-    fn receive_quickly(&mut self, _endpoint: EndpointId, _cookie: u64, _segment: &Segment) -> bool {
-        false
-    }
+    fn receive_quickly(&mut self, endpoint: EndpointId, cookie: u64, segment: &Segment) -> bool;
 
     /// `Transport::poll`, for a caller that takes the queue's next completion itself. The queue may
     /// be one that was never created.
-    fn poll_quickly(&mut self, _queue: QueueId) -> Polled {
-        Polled::Undecided
-    }
+    fn poll_quickly(&mut self, queue: QueueId) -> Polled;
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Polled {
     Nothing,
+    /// Bytes have moved, but there is no completion.
+    Moved,
     /// What `Reporter::succeeded` would have been told, and never a receive from a shared queue.
     Success {
         endpoint: EndpointId,
@@ -63,6 +59,13 @@ macro_rules! on_either {
             Open::Verbs($transport) => $body,
         }
     };
+}
+
+impl Open {
+    #[inline(always)]
+    pub fn is_software(&self) -> bool {
+        matches!(self, Self::Software(_))
+    }
 }
 
 impl Shortcuts for Open {

@@ -11,6 +11,22 @@ use super::full_slots;
 use super::transfer::{rdma, segment};
 use crate::types::*;
 
+/// The program has often just stored the members one by one. A load that spanned two of them would
+/// wait for all earlier stores, the last message's into shared memory among them.
+#[inline(always)]
+fn member_by_member(triplet: &DAT_LMR_TRIPLET) -> DAT_LMR_TRIPLET {
+    // SAFETY: these are references.
+    unsafe {
+        DAT_LMR_TRIPLET {
+            virtual_address: std::ptr::read_volatile(&triplet.virtual_address),
+            segment_length: std::ptr::read_volatile(&triplet.segment_length),
+            lmr_context: std::ptr::read_volatile(&triplet.lmr_context),
+            #[cfg(not(dat2))]
+            pad: 0,
+        }
+    }
+}
+
 /// Runs `shortcut` if the list holds one segment, and says whether that has done the job.
 #[inline(always)]
 unsafe fn with_one_segment(
@@ -22,11 +38,11 @@ unsafe fn with_one_segment(
         return false;
     }
     // SAFETY: the list is the caller's, and has one element unless it is null.
-    let only = unsafe { triplets.as_ref() };
+    let only = unsafe { triplets.as_ref() }.map(member_by_member);
     // After a panic the full call meets the same bug, and reports it.
     catch_unwind(AssertUnwindSafe(
         #[inline(always)]
-        || shortcut(&segment(only?).ok()?),
+        || shortcut(&segment(&only?).ok()?),
     ))
     .is_ok_and(|done| done.is_some())
 }

@@ -110,7 +110,14 @@ pub fn dequeue(handle: Handle, receiver: impl Receiver) -> Result<Found> {
             return Ok(Found::Event);
         }
         if evd.events.is_empty() && !evd.is_observed {
-            match ia.transport.poll_quickly(id) {
+            let polled = ia.transport.poll_quickly(id);
+            if ia.transport.is_software() && !matches!(polled, Polled::Undecided) {
+                let moved = !matches!(polled, Polled::Nothing);
+                ia.objects
+                    .progress
+                    .count_poll(ia.objects.issuer.adapter, moved);
+            }
+            match polled {
                 Polled::Success {
                     endpoint,
                     cookie,
@@ -126,7 +133,7 @@ pub fn dequeue(handle: Handle, receiver: impl Receiver) -> Result<Found> {
                     receiver.take_success(ep.handle.get(), cookie, length, operation);
                     return Ok(Found::Event);
                 }
-                Polled::Nothing => needs_poll = false,
+                Polled::Nothing | Polled::Moved => needs_poll = false,
                 Polled::Undecided => {}
             }
         }

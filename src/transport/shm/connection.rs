@@ -18,6 +18,7 @@ use super::ring::INLINE_BYTES;
 use crate::error::{Error, Result, explain};
 use crate::os::fork::Private;
 use crate::os::poller::Interest;
+use crate::transport::soft::glance::{Glance, QuickPort};
 use crate::transport::soft::link::{End, Flow, Link, Parting, ReadDepths, Rest, Step};
 use crate::transport::soft::memory::{Gather, Source};
 use crate::transport::soft::port::Port;
@@ -28,6 +29,7 @@ use crate::transport::{Ending, Outflow, Refusal};
 const NUDGE_AFTER: Duration = Duration::from_micros(30);
 /// How long the bulk areas stay resident after their last use.
 const KEEP_MEMORY: Duration = Duration::from_millis(200);
+const POSTS_PER_LOOK: u32 = 32;
 const MAX_DISTRUST: u32 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +61,7 @@ pub struct Connection {
     is_draining: bool,
     /// Unset only when it is known that nothing here waits for the peer to consume.
     may_await_peer: bool,
+    posts_while_full: u32,
     writer: Writer,
     route: WriteRoute,
     /// The peer's position when we last saw it change, when that was, and whether we have nudged.
@@ -118,6 +121,7 @@ impl Connection {
             is_awake: false,
             is_draining: false,
             may_await_peer: true,
+            posts_while_full: 0,
             writer: Writer::new(),
             route: WriteRoute::default(),
             stall: None,
@@ -385,7 +389,7 @@ impl Link for Connection {
         payload: Gather<'_>,
         port: &mut Port<'_>,
     ) -> Option<u64> {
-        self.may_await_peer = true;
+        self.may_await_peer |= !work.flags.contains(WorkFlags::SUPPRESS);
         if work.operation == Operation::Write
             && !self.chooses_ring()
             && self.write_directly(work, payload, port)
@@ -411,6 +415,13 @@ impl Link for Connection {
     fn transmit(&mut self, port: &mut Port<'_>) -> Flow<()> {
         self.may_await_peer = true;
         let channel = open(&mut self.channel);
+        if self.is_awake && !channel.requests_out.ring.has_room() {
+            // Asking at each post would keep taking the peer's counter out of its cache.
+            self.posts_while_full = self.posts_while_full.wrapping_add(1);
+            if !self.posts_while_full.is_multiple_of(POSTS_PER_LOOK) {
+                return Ok(());
+            }
+        }
         if channel.requests_out.ring.in_flight() != 0 {
             channel.hear_consumed(port)?;
         }
@@ -421,6 +432,16 @@ impl Link for Connection {
 
     fn is_idle(&self) -> bool {
         !self.may_await_peer && self.channel.as_ref().is_some_and(Channel::has_no_requests)
+    }
+
+    fn glance(&mut self, port: &mut QuickPort<'_>) -> Glance {
+        if self.may_await_peer {
+            return Glance::Undecided;
+        }
+        debug_assert!(port.has_only_silent_requests());
+        let glance = open(&mut self.channel).glance(port);
+        self.spread_news();
+        glance
     }
 
     fn progress(&mut self, port: &mut Port<'_>) -> Flow<bool> {

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use socket2::Socket;
 
+use super::glance::{Glance, QuickPort};
 use super::memory::{Gather, Source};
 use super::port::Port;
 use crate::error::{Error, Result};
@@ -155,6 +156,10 @@ pub trait Link: Send {
     /// Whether the link can tell at a glance that `progress` would do nothing.
     fn is_idle(&self) -> bool {
         false
+    }
+    /// Takes in one message of an awake link, if that is all that `progress` has to do.
+    fn glance(&mut self, _port: &mut QuickPort<'_>) -> Glance {
+        Glance::Undecided
     }
     /// A request has been queued.
     fn transmit(&mut self, port: &mut Port<'_>) -> Flow<()>;

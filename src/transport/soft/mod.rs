@@ -5,6 +5,7 @@
 //! that `auto` needs to mix shared memory and TCP.
 
 mod connecting;
+pub mod glance;
 pub mod link;
 mod listening;
 pub mod memory;

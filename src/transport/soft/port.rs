@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Endpoint;
+use super::glance::QuickPort;
 use super::link::{End, Flow};
 use super::memory::{Gather, Scatter, Source, Target};
 use super::queues::{Landing, Payload, Sent, SharedQueue};
@@ -215,21 +216,21 @@ impl Port<'_> {
     /// it all to the three calls below.
     #[inline(always)]
     pub fn receive_quickly(&mut self, message: Source<'_>) -> bool {
-        let endpoint = &mut *self.endpoint;
-        if let Some(receive) = endpoint.receives.front()
-            && !(receive.quiet | endpoint.config.solicited_only)
-            && let Some(room) = receive.buffers.first_if_valid(&self.regions.keys)
-            && message.length() <= room.length as usize
-        {
-            // SAFETY: the segment is registered for writing, and is long enough.
-            unsafe { Target::new(room.address as _, message.length()) }.land_from(message);
-            let cookie = receive.cookie;
-            endpoint.receives.pop_front();
-            self.to
-                .succeeded(self.id, cookie, Operation::Receive, message.length() as u32);
-            return true;
+        let Some(cookie) = self.quick().receive(message) else {
+            return false;
+        };
+        self.to
+            .succeeded(self.id, cookie, Operation::Receive, message.length() as u32);
+        true
+    }
+
+    #[inline(always)]
+    pub fn quick(&mut self) -> QuickPort<'_> {
+        QuickPort {
+            endpoint: self.endpoint,
+            keys: &self.regions.keys,
+            may_receive: true,
         }
-        false
     }
 
     /// Makes sure of a receive for the next message. If there is none, the engine calls `progress`
@@ -273,8 +274,9 @@ impl Port<'_> {
             .front_mut()
             .expect("a receive has been claimed");
         let needed = known_length.max(u64::from(offset) + u64::from(length));
-        if needed > receive.capacity {
-            return Err(message_too_long(needed, receive.capacity));
+        let capacity = receive.buffers.capacity();
+        if needed > capacity {
+            return Err(message_too_long(needed, capacity));
         }
         let Some(segments) = receive.buffers.valid(&self.regions.keys, true) else {
             let end = End::broken("a message came for a receive whose LMR is gone");
@@ -335,26 +337,7 @@ impl Port<'_> {
         Ok(unsafe { Target::new(range.address as _, range.length as usize) })
     }
 
-    /// The usual case of a whole write, to where the last one went. `false` leaves it to `writable`.
-    #[inline(always)]
-    pub fn write_quickly(&self, key: u32, address: u64, data: Source<'_>) -> bool {
-        let range = Segment {
-            address,
-            length: data.length() as u32,
-            key,
-        };
-        let is_usual = self
-            .endpoint
-            .last_written
-            .covers(&self.regions.keys, &range);
-        if is_usual {
-            // SAFETY: the range lies in memory that the program registered for peers to write.
-            unsafe { Target::new(address as _, range.length as usize) }.land_from(data);
-        }
-        is_usual
-    }
-
-    /// Has `write_quickly` take the next writes through this range's key, if it is writable.
+    /// Has `QuickPort::write` take the next writes through this range's key, if it is writable.
     pub fn expect_writes(&mut self, range: Segment) {
         if self.writable(range).is_ok() {
             self.endpoint

@@ -7,8 +7,8 @@ use super::queues::{Payload, Receive, Sent, Unsent};
 use super::regions::Buffers;
 use super::{Engine, LIMITS};
 use crate::error::Result;
-use crate::transport::id::{EndpointId, SharedQueueId};
-use crate::transport::open::Shortcuts;
+use crate::transport::id::{EndpointId, QueueId, SharedQueueId};
+use crate::transport::open::{Polled, Shortcuts};
 use crate::transport::work::{
     Completion, Segment, Status, Work, WorkFlags, queue_full, request_length,
 };
@@ -55,13 +55,19 @@ impl Shortcuts for Engine {
             let buffers = Buffers::checked(&[*segment], keys);
             endpoint.receives.push_back(Receive {
                 cookie,
-                capacity: segment.length.into(),
+
                 quiet: false,
                 buffers,
             });
             return true;
         }
         false
+    }
+
+    #[inline(always)]
+    fn poll_quickly(&mut self, queue: QueueId) -> Polled {
+        self.glance_at_only_connection(queue)
+            .unwrap_or(Polled::Undecided)
     }
 }
 
@@ -215,7 +221,6 @@ impl Engine {
         let buffers = Buffers::checked(segments, keys);
         endpoint.receives.push_back(Receive {
             cookie,
-            capacity,
             quiet,
             buffers,
         });
@@ -234,14 +239,13 @@ impl Engine {
     ) -> Result<()> {
         let queue = &mut self.resources.shared_queues[id];
         let keys = &self.resources.regions.keys;
-        let capacity = keys.check_local(queue.zone, segments, true)?;
+        keys.check_local(queue.zone, segments, true)?;
         if queue.receives.len() >= queue.depth as usize {
             return Err(queue_full("shared receive", queue.depth));
         }
         let buffers = Buffers::checked(segments, keys);
         queue.receives.push_back(Receive {
             cookie,
-            capacity,
             quiet: false,
             buffers,
         });

@@ -151,7 +151,6 @@ impl Requests {
 #[derive(Debug)]
 pub struct Receive {
     pub cookie: u64,
-    pub capacity: u64,
     pub quiet: bool,
     pub buffers: Buffers,
 }

@@ -134,7 +134,11 @@ impl Regions {
 pub struct Buffers {
     /// With empty ones at the end, if there are fewer. Unused if there are `many`.
     few: [Segment; 2],
-    many: Option<Box<[Segment]>>,
+    #[expect(
+        clippy::box_collection,
+        reason = "one word, so that a receive fits in a cache line"
+    )]
+    many: Option<Box<Vec<Segment>>>,
     checked_at: u64,
 }
 
@@ -147,7 +151,7 @@ impl Buffers {
             [] => ([none; 2], None),
             [only] => ([only, none], None),
             [first, second] => ([first, second], None),
-            _ => ([none; 2], Some(segments.into())),
+            _ => ([none; 2], Some(Box::new(segments.into()))),
         };
         Self {
             few,
@@ -158,7 +162,14 @@ impl Buffers {
 
     #[inline(always)]
     fn segments(&self) -> &[Segment] {
-        self.many.as_deref().unwrap_or(&self.few)
+        self.many.as_deref().map_or(&self.few, |many| many)
+    }
+
+    pub fn capacity(&self) -> u64 {
+        self.segments()
+            .iter()
+            .map(|segment| u64::from(segment.length))
+            .sum()
     }
 
     pub fn keys(&self) -> impl Iterator<Item = u32> {
@@ -173,7 +184,7 @@ impl Buffers {
         if keys.check_local(zone, self.segments(), false).is_err() {
             self.many
                 .as_deref_mut()
-                .unwrap_or(&mut self.few)
+                .map_or(&mut self.few[..], |many| many)
                 .iter_mut()
                 .for_each(|segment| segment.key = 0);
             self.checked_at = u64::MAX;
@@ -192,10 +203,10 @@ impl Buffers {
         (self.checked_at == keys.epoch()).then(|| self.segments())
     }
 
-    /// The first segment, likewise; it may be given as empty.
+    /// The first segment, likewise, unless there are many.
     #[inline(always)]
     pub fn first_if_valid(&self, keys: &KeyTable) -> Option<&Segment> {
-        (self.checked_at == keys.epoch()).then_some(&self.few[0])
+        (self.checked_at == keys.epoch() && self.many.is_none()).then_some(&self.few[0])
     }
 
     #[cold]

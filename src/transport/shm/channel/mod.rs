@@ -190,7 +190,13 @@ impl Channel {
     /// Whether the peer has sent nothing, and all that it sent before has been acknowledged.
     #[inline(always)]
     pub fn has_no_requests(&self) -> bool {
-        // If the next message is like the last, this fetches its payload together with its slot.
+        self.prefetch_expected();
+        self.was_idle && !self.requests_in.is_ready(&self.region.theirs().requests)
+    }
+
+    /// If the next message is like the last, this fetches its payload together with its slot.
+    #[inline(always)]
+    fn prefetch_expected(&self) {
         if self.expected_bytes != 0
             && let Some(front) =
                 self.region
@@ -200,7 +206,6 @@ impl Channel {
                 prefetch_for_reading(front.as_ptr().wrapping_add(offset));
             }
         }
-        self.was_idle && !self.requests_in.is_ready(&self.region.theirs().requests)
     }
 
     /// Whether anything here goes on when the peer consumes our slots.

@@ -14,6 +14,7 @@ use crate::transport::shm::outbox::prefetch_for_reading;
 use crate::transport::shm::region::Lane;
 use crate::transport::shm::ring::{Header, INLINE_BYTES, JOINT};
 use crate::transport::soft::LIMITS;
+use crate::transport::soft::glance::{Glance, QuickPort};
 use crate::transport::soft::link::{End, Flow};
 use crate::transport::soft::memory::{Gather, Source, Target};
 use crate::transport::soft::port::{Arrival, Atomic, Port};
@@ -47,27 +48,11 @@ impl Channel {
             if !is_done {
                 break;
             }
-            self.requests_in.advance();
-            let cost = SLOT_COST + header.length as usize;
-            spent += cost;
-            self.untold += cost;
-            if self.untold >= TELL_AFTER || header.length as usize >= SMALLEST_CHUNK {
-                self.tell_now();
-            }
+            spent += self.use_up(&header);
             // Someone has been waiting for this message, and the next slot is not yet in our cache.
-            if self.was_idle && header.length == header.remaining {
-                let is_short =
-                    header.line == 0 && SHORT_PAYLOAD.contains(&(header.length as usize));
-                self.expected_bytes = if is_short { header.length } else { 0 };
+            if (self.was_idle && header.length == header.remaining) || spent >= BUDGET {
                 break;
             }
-            if spent >= BUDGET {
-                break;
-            }
-            prefetch_for_reading(
-                self.requests_in
-                    .slot(&self.region.theirs().requests, PREFETCH_SLOTS),
-            );
         }
         if spent >= STREAM_COST {
             self.stream.note(self.stream.is_mid_message);
@@ -75,22 +60,85 @@ impl Channel {
         Ok(moved || spent != 0)
     }
 
-    /// The usual case: a whole, plain message for which all is ready.
+    /// The payload of a whole message that nothing else bears on.
+    #[inline(always)]
+    fn plain_payload(&self, header: &Header) -> Option<Source<'_>> {
+        let is_plain = header.flags & (INVALIDATES | JOINT) == 0
+            && header.length == header.remaining
+            && self.received_bytes == 0
+            && !(self.is_starved | self.stream.is_mid_message);
+        if !is_plain {
+            return None;
+        }
+        let slot = self.requests_in.slot(&self.region.theirs().requests, 0);
+        payload_if_valid(&self.region, Lane::Requests, slot, header)
+    }
+
     #[inline(always)]
     fn take_quickly(&self, header: &Header, port: &mut Port<'_>) -> bool {
-        let slot = self.requests_in.slot(&self.region.theirs().requests, 0);
-        if header.flags & (INVALIDATES | JOINT) == 0
-            && header.length == header.remaining
-            && !(self.is_starved | self.stream.is_mid_message)
-            && let Some(data) = payload_if_valid(&self.region, Lane::Requests, slot, header)
-        {
-            return match header.kind {
-                SEND => self.received_bytes == 0 && port.receive_quickly(data),
-                WRITE => port.write_quickly(header.key, header.address, data),
-                _ => false,
-            };
+        match (header.kind, self.plain_payload(header)) {
+            (SEND, Some(data)) => port.receive_quickly(data),
+            (WRITE, Some(data)) => port.quick().write(header.key, header.address, data),
+            _ => false,
         }
-        false
+    }
+
+    /// Takes one plain message, when none of our requests needs a report.
+    #[inline(always)]
+    pub fn glance(&mut self, port: &mut QuickPort<'_>) -> Glance {
+        let Some(header) = self.requests_in.peek(&self.region.theirs().requests) else {
+            if !self.was_idle {
+                self.was_idle = true;
+                self.tell_consumed();
+            }
+            self.prefetch_expected();
+            return Glance::Idle;
+        };
+        let Some(data) = self.plain_payload(&header) else {
+            return Glance::Undecided;
+        };
+        let glance = match header.kind {
+            SEND => match port.receive(data) {
+                Some(cookie) => Glance::Received {
+                    cookie,
+                    length: header.length,
+                },
+                None => return Glance::Undecided,
+            },
+            // A stream of writes is left to be taken in batches: the caller may not poll for each.
+            WRITE if self.was_idle && port.write(header.key, header.address, data) => Glance::Wrote,
+            _ => return Glance::Undecided,
+        };
+        // An impossible acknowledgement is passed over here. Only the peer that made it can suffer.
+        if header.flags & ACKNOWLEDGES != 0
+            && self.requests_out.ring.hear(header.acknowledged).is_ok()
+        {
+            port.acknowledge_silently(self.requests_out.ring.consumed());
+        }
+        self.use_up(&header);
+        self.was_idle = false;
+        glance
+    }
+
+    /// Moves past a slot that has been carried out, and gives what it cost.
+    #[inline(always)]
+    fn use_up(&mut self, header: &Header) -> usize {
+        self.requests_in.advance();
+        let cost = SLOT_COST + header.length as usize;
+        self.untold += cost;
+        if self.untold >= TELL_AFTER || header.length as usize >= SMALLEST_CHUNK {
+            self.tell_now();
+        }
+        if self.was_idle {
+            let is_short = header.line == 0 && SHORT_PAYLOAD.contains(&(header.length as usize));
+            self.expected_bytes = if is_short { header.length } else { 0 };
+        } else {
+            prefetch_for_reading(
+                self.requests_in
+                    .slot(&self.region.theirs().requests, PREFETCH_SLOTS),
+            );
+        }
+        cost
     }
 
     /// Says whether the slot is used up.
