@@ -25,7 +25,7 @@ sweep() {
 # plot FILE lat|bw AXIS_LABEL AXIS_SETTING WRITE_LABEL
 plot() {
     gnuplot <<PLOT
-set terminal svg size 900,360 font "sans-serif,12" background "white"
+set terminal svg size 900,400 font "sans-serif,12" background "white"
 set output "$1"
 set multiplot layout 1,2
 set logscale x 2
@@ -35,7 +35,7 @@ set xtics ("8" 8, "64" 64, "512" 512, "4K" 4096, "32K" 32768, "256K" 262144, "4M
 set ytics nomirror
 set border 3
 set grid linetype 1 linecolor "#e4e4e4"
-set key top left reverse Left
+set key below horizontal reverse Left samplen 2 font ",10"
 set xlabel "message size, bytes"
 set ylabel "$3"
 set style data linespoints

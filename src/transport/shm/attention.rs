@@ -33,14 +33,15 @@ impl Attention {
 
     /// The owner must look for work once more after this, and may then sleep on its doorbell.
     pub fn fall_asleep(&self, wants_credit: bool) {
-        self.0.store(
-            if wants_credit {
-                ASLEEP
-            } else {
-                ASLEEP_FOR_MESSAGES
-            },
-            Relaxed,
-        );
+        let state = if wants_credit {
+            ASLEEP
+        } else {
+            ASLEEP_FOR_MESSAGES
+        };
+        // Storing the same again would take the line from the other, who reads it for each write.
+        if self.0.load(Relaxed) != state {
+            self.0.store(state, Relaxed);
+        }
         fence(SeqCst);
     }
 
