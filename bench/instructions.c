@@ -1,12 +1,12 @@
-/* For callgrind --collect-atstart=no: the client has it count one post_recv, one post_send and two
- * successful dequeues in each of ROUNDS exchanges, and nothing else.
+/* For callgrind: after a warm-up, the client makes one post_recv, one post_send and two successful
+ * dequeues in each of ROUNDS exchanges, and no other call of those three functions.
  *
  *   instructions ADAPTER ROUNDS [SERVER_ADDRESS]
  */
 #include "timing.h"
 #include <valgrind/callgrind.h>
 
-enum { QUALIFIER = 7200, WARM_UP = 8, IDLE_POLLS = 2048, SETTLE_US = 50000 };
+enum { QUALIFIER = 7200, WARM_UP = 8, SETTLE_US = 50000 };
 
 static struct { volatile uint64_t in, out; } words;
 
@@ -31,26 +31,20 @@ int main(int argc, char **argv)
     for (words.out = 1; host && words.out <= last; words.out++) {
         DAT_EVENT sent, received;
         DAT_DTO_COOKIE cookie = {.as_64 = 0};
-        /* As a program that polls would have: a lock may get cheaper for the thread that keeps taking it. */
-        for (int i = 0; words.out == WARM_UP && i < IDLE_POLLS; i++) dat_evd_dequeue(node.sends, &sent);
         if (words.out == WARM_UP + 1) CALLGRIND_ZERO_STATS;
 
-        CALLGRIND_TOGGLE_COLLECT;
         DAT_RETURN result = dat_ep_post_recv(ep, 1, &in, cookie, DAT_COMPLETION_DEFAULT_FLAG);
         result |= dat_ep_post_send(ep, 1, &out, cookie, DAT_COMPLETION_DEFAULT_FLAG);
-        CALLGRIND_TOGGLE_COLLECT;
         check(result, "posting");
 
         /* Both completions must be waiting, so that no empty poll is counted. */
         while (words.in != words.out) usleep(100);
         usleep(SETTLE_US);
 
-        CALLGRIND_TOGGLE_COLLECT;
         result = dat_evd_dequeue(node.sends, &sent);
         result |= dat_evd_dequeue(node.receives, &received);
-        CALLGRIND_TOGGLE_COLLECT;
         check(result, "dequeuing");
     }
-    part_and_close(&node, ep, !host);
+    part_and_close(&node, ep, host != NULL);
     return 0;
 }

@@ -18,6 +18,12 @@ const PERIOD: Duration = Duration::from_secs(10);
 const TO_STDERR: u64 = 1;
 const TO_SYSLOG: u64 = 2;
 
+/// Whether each call is to be shown.
+#[inline]
+pub fn is_tracing() -> bool {
+    log::max_level() == LevelFilter::Trace
+}
+
 /// Installs the logger. Every way into the library that can come first calls this.
 pub fn init() {
     static ONCE: Once = Once::new();

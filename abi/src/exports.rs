@@ -2,7 +2,8 @@
 
 use udapl::error::Error;
 
-use crate::provider::{slots, traced_slots};
+use crate::provider::shortcuts::try_shortcut;
+use crate::provider::{full_slots, traced_slots};
 use crate::registry::{self, foreign};
 use crate::status::guarded;
 use crate::trace::traced;
@@ -46,10 +47,11 @@ macro_rules! export {
             }
             // SAFETY: the arguments go on as they came.
             unsafe {
+                try_shortcut!($name($handle $(, $arg)*));
                 if registry::needs_detour() {
                     return detour($handle $(, $arg)*);
                 }
-                slots::$name($handle $(, $arg)*)
+                full_slots::$name($handle $(, $arg)*)
             }
         }
     }};

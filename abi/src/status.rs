@@ -48,9 +48,23 @@ pub fn guarded_on_data_path<T: Outcome>(
     }
 }
 
+/// The same for a body that may do nothing, and leave the call to the general way.
+#[inline(always)]
+pub fn guarded_shortcut<T: Outcome>(
+    function: &'static str,
+    body: impl FnOnce() -> Option<Result<T>>,
+) -> Option<DAT_RETURN> {
+    Some(match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(None) => return None,
+        Ok(Some(Ok(outcome))) => outcome.status(),
+        Ok(Some(Err(error))) => failed(function, error),
+        Err(panic) => panicked(function, panic),
+    })
+}
+
 #[cold]
 #[inline(never)]
-fn failed(function: &str, error: Error) -> DAT_RETURN {
+pub fn failed(function: &str, error: Error) -> DAT_RETURN {
     // Correct programs meet these: they probe for devices and qualifiers, fill queues and wake waiters.
     let level = match (error.kind(), error.detail()) {
         (

@@ -5,11 +5,6 @@ use std::fmt::Write;
 
 use crate::types::*;
 
-#[inline]
-pub fn is_on() -> bool {
-    log::max_level() == log::LevelFilter::Trace
-}
-
 pub trait Argument {
     fn shown(&self) -> String;
 }
@@ -69,7 +64,7 @@ pub fn call(function: &str, arguments: &[(&str, &dyn Argument)], status: DAT_RET
 macro_rules! traced {
     ($function:expr, ($($argument:ident),*), $status:expr) => {{
         let status = $status;
-        if $crate::trace::is_on() {
+        if udapl::logging::is_tracing() {
             $crate::trace::call($function, &[$((stringify!($argument), &$argument)),*], status);
         }
         status

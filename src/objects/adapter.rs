@@ -1,5 +1,6 @@
 //! An IA's lock, and what it guards.
 
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::thread::JoinHandle;
@@ -9,7 +10,7 @@ use super::handle::Issued;
 use crate::os::biased_lock::{BiasedLock, Guard};
 use crate::os::mappings::Mappings;
 use crate::transport::Limits;
-use crate::transport::open::Open;
+use crate::transport::open::{Open, Shortcuts};
 
 /// Outlives its IA and is used again for another, so that a thread which races with
 /// `dat_ia_close` still has a lock to take.
@@ -43,6 +44,9 @@ pub fn next_serial() -> u64 {
 /// The lock of an open IA.
 pub struct Locked(Guard<Option<State>>);
 
+/// The same, for an IA whose transport is known to be a `T`.
+pub struct LockedAs<T>(Locked, PhantomData<T>);
+
 /// A way back to an IA after letting go of its lock.
 #[derive(Clone, Copy)]
 pub struct Unlocked {
@@ -65,17 +69,14 @@ impl Adapter {
         is_still_ours().then(|| Locked(guard))
     }
 
-    /// The same, but only if that costs nothing, and with nothing to do but give up otherwise.
+    /// Takes the lock only if that costs nothing.
     ///
     /// # Safety
-    /// As for `lock_if`.
+    /// If this thread is the favourite, the IA is open, and its transport is a `T`.
     #[inline(always)]
-    pub unsafe fn lock_quickly_if(
-        &'static self,
-        is_still_ours: impl FnOnce() -> bool,
-    ) -> Option<Locked> {
+    pub unsafe fn lock_as_favourite<T>(&'static self) -> Option<LockedAs<T>> {
         let guard = self.state.lock_as_favourite()?;
-        is_still_ours().then(|| Locked(guard))
+        Some(LockedAs(Locked(guard), PhantomData))
     }
 
     pub fn open(&'static self, state: State) -> Locked {
@@ -102,6 +103,21 @@ impl Locked {
     /// Takes the state away. Threads that come back find the IA closed.
     pub fn close(mut self) -> State {
         self.0.take().expect("a locked IA is open")
+    }
+}
+
+impl<T: Shortcuts> LockedAs<T> {
+    #[inline(always)]
+    pub fn parts(&mut self) -> (&mut Objects, &mut T) {
+        let state = &mut *self.0;
+        // SAFETY: the promise made to `lock_as_favourite`. An IA keeps its transport.
+        let transport = unsafe { T::within(&mut state.transport).unwrap_unchecked() };
+        (&mut state.objects, transport)
+    }
+
+    #[inline(always)]
+    pub fn in_general(self) -> Locked {
+        self.0
     }
 }
 

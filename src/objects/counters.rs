@@ -75,6 +75,8 @@ pub(super) enum EvdCounter {
 #[derive(Default)]
 pub(super) struct EvdCounters {
     values: [u64; EVD_COUNTERS],
+    /// Dequeues that are yet to be counted both as `DequeueFound` and as `DequeuePoll`.
+    found_by_poll: u64,
     /// How much of the two outcomes of a dequeue has been added to their total.
     dequeues_added: u64,
 }
@@ -83,6 +85,19 @@ impl EvdCounters {
     #[inline(always)]
     pub fn count(&mut self, counter: EvdCounter) {
         self.values[counter as usize] += 1;
+    }
+
+    #[inline(always)]
+    pub fn count_found_by_poll(&mut self) {
+        self.found_by_poll += 1;
+    }
+
+    fn bring_up_to_date(&mut self) {
+        let found_by_poll = std::mem::take(&mut self.found_by_poll);
+        self.values[EvdCounter::DequeueFound as usize] += found_by_poll;
+        self.values[EvdCounter::DequeuePoll as usize] += found_by_poll;
+        self.values[EvdCounter::Dequeue as usize] += self.dequeues() - self.dequeues_added;
+        self.dequeues_added = self.dequeues();
     }
 
     fn dequeues(&self) -> u64 {
@@ -161,9 +176,7 @@ pub fn read(handle: Handle, which: u32, reset: bool) -> Result<(HandleKind, Vec<
         ),
         HandleKind::Evd => {
             let counters = &mut objects.evds[Id::from_index(index)].counters;
-            counters.values[EvdCounter::Dequeue as usize] +=
-                counters.dequeues() - counters.dequeues_added;
-            counters.dequeues_added = counters.dequeues();
+            counters.bring_up_to_date();
             (
                 EVD_COUNTERS,
                 counters.values.iter_mut().enumerate().collect(),

@@ -8,16 +8,18 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
 
-use super::adapter::{Adapter, Locked};
+use super::adapter::{Adapter, Locked, LockedAs};
 use crate::error::{Detail, Error, Kind, Result};
 use crate::os::fork;
 use crate::transport::id::Id;
+use crate::transport::open::{Family, Shortcuts};
 
 /// Address space for this many handles is reserved, and made usable a step at a time.
 const CAPACITY: usize = 1 << 22;
@@ -76,13 +78,21 @@ impl HandleKind {
 #[repr(C, align(32))]
 struct Slot {
     provider_table: AtomicUsize,
-    /// The address of the object's `Adapter`, plus its kind. 0 while the slot is free.
+    /// The address of the object's `Adapter`, plus its kind and its IA's shortcuts. 0 while the slot
+    /// is free.
     owner: AtomicUsize,
     index: AtomicU32,
     context: AtomicU64,
 }
 
-const KIND_BITS: usize = align_of::<Adapter>() - 1;
+/// The bits that an `Adapter`'s address leaves free. The kind takes the lowest, and a `Family` the rest.
+const TAG_BITS: usize = align_of::<Adapter>() - 1;
+const KIND_BITS: usize = 0xf;
+
+#[inline(always)]
+fn family_tag(family: Family) -> usize {
+    (family as usize + 1) * (KIND_BITS + 1)
+}
 
 impl HandleKind {
     /// Never 0, so that a free slot is of no kind.
@@ -96,7 +106,8 @@ impl HandleKind {
     }
 }
 
-static BASE: AtomicUsize = AtomicUsize::new(0);
+/// The table's address, negated: adding it to a handle needs no copy of the handle.
+static MINUS_BASE: AtomicUsize = AtomicUsize::new(0);
 /// How many slots have ever been given out.
 static USED: AtomicUsize = AtomicUsize::new(0);
 static STOCK: Mutex<Stock> = Mutex::new(Stock {
@@ -128,7 +139,7 @@ impl Stock {
             return Err(Error::exhausted(Detail::ResourceMemory, cause));
         }
         let offset = used * size_of::<Slot>();
-        let address = base()? + offset;
+        let address = reserve_table()? + offset;
         if offset.is_multiple_of(STEP_BYTES) {
             // SAFETY: the step lies in our reservation, past every slot in use.
             unsafe {
@@ -145,9 +156,13 @@ impl Stock {
     }
 }
 
+fn base() -> usize {
+    MINUS_BASE.load(Relaxed).wrapping_neg()
+}
+
 /// Called with the stock locked.
-fn base() -> Result<usize> {
-    if BASE.load(Relaxed) == 0 {
+fn reserve_table() -> Result<usize> {
+    if base() == 0 {
         let (size, flags) = (
             CAPACITY * size_of::<Slot>(),
             MapFlags::PRIVATE | MapFlags::NORESERVE,
@@ -155,9 +170,9 @@ fn base() -> Result<usize> {
         // SAFETY: a new mapping, wherever the kernel likes.
         let base = unsafe { mmap_anonymous(std::ptr::null_mut(), size, ProtFlags::empty(), flags) }
             .map_err(|error| Error::system("reserve the handle table", error))?;
-        BASE.store(base as usize, Relaxed);
+        MINUS_BASE.store((base as usize).wrapping_neg(), Relaxed);
     }
-    Ok(BASE.load(Relaxed))
+    Ok(base())
 }
 
 impl Handle {
@@ -189,10 +204,10 @@ impl Handle {
         // Rotating makes a misaligned address a huge index.
         let index = self
             .0
-            .wrapping_sub(BASE.load(Relaxed))
+            .wrapping_add(MINUS_BASE.load(Relaxed))
             .rotate_right(size_of::<Slot>().ilog2());
         // SAFETY: the first `USED` slots stay mapped for ever, and any bits are valid for atomics.
-        (index < used).then(|| unsafe { &*(self.0 as *const Slot) })
+        (index < used).then(|| unsafe { (self.0 as *const Slot).as_ref().unwrap_unchecked() })
     }
 
     /// Locks the IA of a live handle, if its kind's tag passes.
@@ -207,7 +222,7 @@ impl Handle {
         // SAFETY: with a tag, the rest is from a `&'static Adapter`. An IA frees its handles under
         // its lock before it closes, so it is open if the slot is still its own.
         let locked = unsafe {
-            (*((owner - tag) as *const Adapter)).lock_if(|| slot.owner.load(Relaxed) == owner)
+            (*((owner & !TAG_BITS) as *const Adapter)).lock_if(|| slot.owner.load(Relaxed) == owner)
         };
         Some((locked?, slot))
     }
@@ -225,20 +240,21 @@ impl Handle {
         }
     }
 
-    /// The same for a shortcut, which leaves a bad handle or a contended lock to the general way.
+    /// Finds a live handle of an IA that takes the shortcuts of `T`.
+    ///
+    /// # Safety
+    /// `I` is the id of `kind`. This thread takes no IA's lock before it has used the result.
     #[inline(always)]
-    pub(super) fn lock_quickly<I: Id>(self, kind: HandleKind) -> Option<(Locked, I)> {
+    pub(super) unsafe fn sight<I, T: Shortcuts>(self, kind: HandleKind) -> Option<Sighted<I, T>> {
         let slot = self.slot()?;
-        let owner = slot.owner.load(Acquire);
-        let adapter = owner.wrapping_sub(kind.tag());
-        if adapter & KIND_BITS != 0 {
-            return None;
-        }
-        // SAFETY: as in `lock_slot_if`.
-        let locked = unsafe {
-            (*(adapter as *const Adapter)).lock_quickly_if(|| slot.owner.load(Relaxed) == owner)
-        };
-        Some((locked?, I::from_index(slot.index.load(Relaxed) as usize)))
+        let tags = kind.tag() + family_tag(T::FAMILY);
+        let adapter = slot.owner.load(Acquire).wrapping_sub(tags);
+        (adapter & TAG_BITS == 0).then(|| Sighted {
+            slot,
+            // SAFETY: with tags, the rest is from a `&'static Adapter`.
+            adapter: unsafe { (adapter as *const Adapter).as_ref().unwrap_unchecked() },
+            stays_on_its_thread: PhantomData,
+        })
     }
 
     pub(super) fn lock_ia(self) -> Result<Locked> {
@@ -287,6 +303,34 @@ impl Handle {
     }
 }
 
+/// A handle that was live a moment ago, of an IA whose transport is a `T`. It fits two registers.
+#[repr(C)]
+pub struct Sighted<I, T> {
+    slot: &'static Slot,
+    adapter: &'static Adapter,
+    stays_on_its_thread: PhantomData<*const (I, T)>,
+}
+
+impl<I: Id, T: Shortcuts> Sighted<I, T> {
+    #[inline(always)]
+    pub fn handle(&self) -> Handle {
+        Handle(std::ptr::from_ref(self.slot) as usize)
+    }
+
+    /// Locks the object's IA if that costs nothing, and gives the object's id.
+    #[inline(always)]
+    pub(super) fn lock(self) -> Option<(LockedAs<T>, I)> {
+        // SAFETY: a thread becomes the favourite only by taking the lock, which this one has not
+        // done since the sighting, and stops being it when another does. So no one has held the
+        // lock since then, and the slot still names this IA, whose transport is a `T`.
+        let locked = unsafe { self.adapter.lock_as_favourite() }?;
+        Some((
+            locked,
+            I::from_index(self.slot.index.load(Relaxed) as usize),
+        ))
+    }
+}
+
 impl fmt::Debug for Handle {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{:#x}", self.0)
@@ -313,10 +357,12 @@ pub fn context(handle: Handle) -> Result<u64> {
 pub(super) struct Issuer {
     pub adapter: &'static Adapter,
     pub provider_table: usize,
+    /// The IA's transport, if calls may take its shortcuts.
+    shortcuts: Option<Family>,
 }
 
 impl Issuer {
-    pub fn new(provider_table: usize) -> Self {
+    pub fn new(provider_table: usize, shortcuts: Option<Family>) -> Self {
         static HANDLERS: std::sync::Once = std::sync::Once::new();
         HANDLERS.call_once(|| fork::on_fork(before_fork, in_parent, in_child));
         let adapter = stock()
@@ -326,6 +372,7 @@ impl Issuer {
         Self {
             adapter,
             provider_table,
+            shortcuts,
         }
     }
 
@@ -335,7 +382,9 @@ impl Issuer {
     }
 
     fn owner(self, kind: HandleKind) -> usize {
-        std::ptr::from_ref(self.adapter) as usize + kind.tag()
+        std::ptr::from_ref(self.adapter) as usize
+            + kind.tag()
+            + self.shortcuts.map_or(0, family_tag)
     }
 
     pub fn issue(self, kind: HandleKind, id: impl Id) -> Result<Issued> {
@@ -402,7 +451,7 @@ extern "C" fn in_child() {
     if let Ok(Some(mut stock)) = HELD_OVER_FORK.try_with(RefCell::take) {
         stock.adapters.clear();
     }
-    let base = BASE.load(Relaxed);
+    let base = base();
     for index in 0..USED.load(Relaxed) {
         if let Some(slot) = Handle(base + index * size_of::<Slot>()).slot()
             && slot.owner.load(Relaxed) != 0

@@ -67,7 +67,9 @@ pub fn open(
     );
 
     let progress = Progress::new(description.is_software)?;
-    let issuer = Issuer::new(provider_table);
+    // A shortcut comes before the trace, so it would leave no line.
+    let shortcuts = (!crate::logging::is_tracing()).then(|| transport.family());
+    let issuer = Issuer::new(provider_table, shortcuts);
     let objects = Objects {
         issuer,
         ia: Handle::NULL,

@@ -21,6 +21,7 @@ pub mod pz;
 mod reports;
 pub mod rmr;
 pub mod service_point;
+pub mod shortcuts;
 pub mod srq;
 mod table;
 

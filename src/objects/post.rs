@@ -7,8 +7,7 @@ use crate::error::{Detail, Error, Result};
 use crate::transport::Reporter;
 use crate::transport::id::EndpointId;
 use crate::transport::keys::Denial;
-use crate::transport::open::Shortcuts;
-use crate::transport::work::{Completion, Operation, Segment, Status, Work, WorkFlags};
+use crate::transport::work::{Completion, Operation, Segment, Status, Work};
 
 /// No transport takes more segments than this, so the C layer need not convert more.
 pub const SEGMENT_BOUND: usize = 256;
@@ -38,36 +37,6 @@ pub fn request(
 ) -> Result<()> {
     let (mut ia, id) = handle.lock(HandleKind::Ep)?;
     ia.request(id, work, flags, segments)
-}
-
-/// The usual case of `request`, for a send or a write. `None` means that it has done nothing.
-#[inline(always)]
-pub fn request_quickly(
-    handle: Handle,
-    mut work: Work,
-    is_suppressed: bool,
-    segment: &Segment,
-) -> Option<()> {
-    let (mut locked, id) = handle.lock_quickly(HandleKind::Ep)?;
-    let ia = &mut *locked;
-    let ep = ia.objects.endpoints.get_mut(id)?;
-    work.flags = if is_suppressed {
-        WorkFlags::SUPPRESS
-    } else {
-        WorkFlags::empty()
-    };
-    (ep.state == EpState::Connected && ia.transport.post_quickly(id, &work, segment))
-        .then(|| ep.counters.count(work.operation, segment.length))
-}
-
-/// The same for `receive`, with no flags.
-#[inline(always)]
-pub fn receive_quickly(handle: Handle, cookie: u64, segment: &Segment) -> Option<()> {
-    let (mut locked, id) = handle.lock_quickly(HandleKind::Ep)?;
-    let ia = &mut *locked;
-    let ep = ia.objects.endpoints.get_mut(id)?;
-    (ep.receives_routinely && ia.transport.receive_quickly(id, cookie, segment))
-        .then(|| ep.counters.count_posted_receive(segment.length.into()))
 }
 
 /// Reads into local memory that is named by an RMR's context, or by an LMR's remote one.

@@ -11,13 +11,16 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, compiler_fence};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 /// Deposing costs microseconds, so it must be rare beside the turns that earn the favour.
 const TURNS_TO_BE_FAVOURED: u32 = 1024;
+/// It is as rare if there has been none for a while, and then a few turns will do.
+const TURNS_WHEN_CALM: u32 = 8;
+const CALM_AFTER: Duration = Duration::from_millis(10);
 /// Threads beyond this many just use the mutex.
 const MAX_SEATS: usize = 256;
 
@@ -67,6 +70,7 @@ static NOBODY: Seat = Seat {
 struct History {
     last_thread: usize,
     turns: u32,
+    last_deposing: Option<Instant>,
     seats: Vec<&'static Seat>,
 }
 
@@ -141,8 +145,8 @@ impl<T> BiasedLock<T> {
 
     #[inline(always)]
     pub fn lock_as_favourite(&'static self) -> Option<Guard<T>> {
-        let seat = self.favourite();
-        if seat.thread != this_thread() {
+        let (thread, seat) = (this_thread(), self.favourite());
+        if seat.thread != thread {
             return None;
         }
         seat.is_inside.store(true, Relaxed);
@@ -173,6 +177,7 @@ impl<T> BiasedLock<T> {
         let favourite = self.favourite();
         if favourite.thread != NOBODY.thread && favourite.thread != thread {
             self.queue(|| self.depose(favourite));
+            history.last_deposing = Some(Instant::now());
         }
         history.turns = if history.last_thread == thread {
             history.turns.saturating_add(1)
@@ -180,7 +185,7 @@ impl<T> BiasedLock<T> {
             0
         };
         history.last_thread = thread;
-        if history.turns == TURNS_TO_BE_FAVOURED
+        if history.has_earned_favour()
             && HAS_MEMBARRIER.load(Relaxed)
             && let Some(seat) = history.seat_of(thread)
         {
@@ -231,6 +236,14 @@ impl<T> BiasedLock<T> {
 }
 
 impl History {
+    fn has_earned_favour(&self) -> bool {
+        let is_calm = || {
+            self.last_deposing
+                .is_none_or(|then| then.elapsed() >= CALM_AFTER)
+        };
+        self.turns == TURNS_TO_BE_FAVOURED || (self.turns == TURNS_WHEN_CALM && is_calm())
+    }
+
     fn seat_of(&mut self, thread: usize) -> Option<&'static Seat> {
         if self.seats.len() < MAX_SEATS && self.seats.iter().all(|seat| seat.thread != thread) {
             self.seats.push(Box::leak(Box::new(Seat {

@@ -8,3 +8,8 @@ pub mod poller;
 pub mod rdma;
 pub mod thread;
 pub mod wakeup;
+
+/// Tells the compiler that the branch which calls this is rare.
+#[cold]
+#[inline(always)]
+pub fn seldom() {}

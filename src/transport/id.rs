@@ -82,6 +82,16 @@ impl<I: Id, T> IdMap<I, T> {
         self.entries.get_mut(id.index())?.as_deref_mut()
     }
 
+    /// For the shortcuts, where the two checks of `get_mut` are a measurable share.
+    ///
+    /// # Safety
+    /// There is a value under `id`.
+    #[inline(always)]
+    pub unsafe fn known(&mut self, id: I) -> &mut T {
+        // SAFETY: the caller's promise.
+        unsafe { self.get_mut(id).unwrap_unchecked() }
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
         let entries = self.entries.iter().enumerate();
         entries.filter_map(|(index, entry)| Some((I::from_index(index), entry.as_deref()?)))

@@ -183,8 +183,9 @@ impl LastGrant {
         let offset = segment.address.wrapping_sub(self.address);
         segment.key == self.key
             && keys.epoch == self.epoch
-            && offset <= self.length
-            && u64::from(segment.length) <= self.length - offset
+            && offset
+                .checked_add(segment.length.into())
+                .is_some_and(|end| end <= self.length)
     }
 
     /// For segments that have just passed their check.

@@ -4,41 +4,72 @@ use std::ops::{Deref, DerefMut};
 
 use super::Transport;
 use super::id::{EndpointId, QueueId};
-use super::soft::Engine;
+pub use super::soft::Engine;
 #[cfg(feature = "verbs")]
-use super::verbs::Verbs;
+pub use super::verbs::Verbs;
 use super::work::{Operation, Segment, Work};
+use crate::error::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Software,
+    Verbs,
+}
 
 /// The usual cases of the data path, which are inlined into the C functions.
 ///
-/// Each either does all that the `Transport` method would, or nothing: then that is called. They
-/// report nothing and should neither allocate nor panic, so that they need few registers.
+/// A post either does all that the `Transport` method would, or nothing, and gives `None`: then that
+/// is called. They report nothing and should neither allocate nor panic, so that they need few
+/// registers.
 pub trait Shortcuts {
+    const FAMILY: Family;
+
+    fn within(open: &mut Open) -> Option<&mut Self>;
+
     /// `Transport::post`, for a send or a write of one segment, with no flag but `SUPPRESS`.
-    fn post_quickly(&mut self, endpoint: EndpointId, work: &Work, segment: &Segment) -> bool;
+    ///
+    /// # Safety
+    /// The endpoint has been configured, and not destroyed.
+    unsafe fn post_quickly(
+        &mut self,
+        endpoint: EndpointId,
+        work: &Work,
+        segment: &Segment,
+    ) -> Option<Result<()>>;
 
     /// `Transport::post_receive`, for one segment that is not quiet.
-    fn receive_quickly(&mut self, endpoint: EndpointId, cookie: u64, segment: &Segment) -> bool;
+    ///
+    /// # Safety
+    /// As for `post_quickly`.
+    unsafe fn receive_quickly(
+        &mut self,
+        endpoint: EndpointId,
+        cookie: u64,
+        segment: &Segment,
+    ) -> Option<Result<()>>;
 
     /// `Transport::poll`, for a caller that takes the queue's next completion itself. The queue may
     /// be one that was never created.
     fn poll_quickly(&mut self, queue: QueueId) -> Polled;
 }
 
+/// A success is what `Reporter::succeeded` would have been told, and never from a shared queue.
 #[derive(Clone, Copy, Debug)]
 pub enum Polled {
     Nothing,
     /// Bytes have moved, but there is no completion.
     Moved,
-    /// What `Reporter::succeeded` would have been told, and never a receive from a shared queue.
-    Success {
-        endpoint: EndpointId,
-        cookie: u64,
-        operation: Operation,
-        length: u32,
-    },
+    Received(Success),
+    Requested(Operation, Success),
     /// `Transport::poll` comes next, under the same lock, and reports whatever this has found.
     Undecided,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Success {
+    pub endpoint: EndpointId,
+    pub cookie: u64,
+    pub length: u32,
 }
 
 #[allow(
@@ -62,26 +93,12 @@ macro_rules! on_either {
 }
 
 impl Open {
-    #[inline(always)]
-    pub fn is_software(&self) -> bool {
-        matches!(self, Self::Software(_))
-    }
-}
-
-impl Shortcuts for Open {
-    #[inline(always)]
-    fn post_quickly(&mut self, endpoint: EndpointId, work: &Work, segment: &Segment) -> bool {
-        on_either!(self, transport => transport.post_quickly(endpoint, work, segment))
-    }
-
-    #[inline(always)]
-    fn receive_quickly(&mut self, endpoint: EndpointId, cookie: u64, segment: &Segment) -> bool {
-        on_either!(self, transport => transport.receive_quickly(endpoint, cookie, segment))
-    }
-
-    #[inline(always)]
-    fn poll_quickly(&mut self, queue: QueueId) -> Polled {
-        on_either!(self, transport => transport.poll_quickly(queue))
+    pub fn family(&self) -> Family {
+        match self {
+            Self::Software(_) => Family::Software,
+            #[cfg(feature = "verbs")]
+            Self::Verbs(_) => Family::Verbs,
+        }
     }
 }
 

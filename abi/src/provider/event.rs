@@ -15,13 +15,7 @@ use crate::types::*;
 
 #[inline(always)]
 pub fn evd_dequeue(evd: Handle, event: Out<DAT_EVENT>) -> Result<DAT_RETURN> {
-    let found = evd::dequeue(
-        evd,
-        Delivery {
-            evd,
-            out: event.as_ptr(),
-        },
-    )?;
+    let found = evd::dequeue(evd, Delivery(event.as_ptr()))?;
     Ok(status_of(found, DAT_QUEUE_EMPTY))
 }
 
@@ -33,15 +27,7 @@ pub fn evd_wait(
     event: Out<DAT_EVENT>,
     nmore: Optional<DAT_COUNT>,
 ) -> Result<DAT_RETURN> {
-    let (found, left) = evd::wait(
-        evd,
-        timeout,
-        threshold,
-        Delivery {
-            evd,
-            out: event.as_ptr(),
-        },
-    )?;
+    let (found, left) = evd::wait(evd, timeout, threshold, Delivery(event.as_ptr()))?;
     nmore.set(to_count(left));
     Ok(status_of(found, DAT_TIMEOUT_EXPIRED))
 }
@@ -59,7 +45,7 @@ pub fn evd_post_se(evd: Handle, event: &DAT_EVENT) -> Result<()> {
 }
 
 #[inline(always)]
-fn status_of(found: Found, if_none: DAT_RETURN_TYPE) -> DAT_RETURN {
+pub(super) fn status_of(found: Found, if_none: DAT_RETURN_TYPE) -> DAT_RETURN {
     match found {
         Found::Event => DAT_SUCCESS,
         Found::Nothing { is_bare: true } => if_none,
@@ -67,19 +53,17 @@ fn status_of(found: Found, if_none: DAT_RETURN_TYPE) -> DAT_RETURN {
     }
 }
 
+/// Room for an event.
 #[derive(Clone, Copy)]
-struct Delivery {
-    evd: Handle,
-    out: *mut DAT_EVENT,
-}
+pub(super) struct Delivery(pub *mut DAT_EVENT);
 
 impl Delivery {
     #[inline(always)]
-    fn take_transfer(self, ep: Handle, completion: &Completion, clock: Option<Clock>) {
-        let out = self.out;
+    fn take_transfer(self, evd: Handle, ep: Handle, completion: &Completion, clock: Option<Clock>) {
+        let out = self.0;
         // SAFETY: `out` has room for an event, and is only written.
         unsafe {
-            (*out).evd_handle = self.evd.pointer();
+            (*out).evd_handle = evd.pointer();
             (*out).event_data.dto_completion_event_data = transfer_data(ep, completion);
             #[cfg(dat2)]
             let number = super::extension::write_extension_data(out, completion, clock);
@@ -92,9 +76,10 @@ impl Delivery {
 
 impl Receiver for Delivery {
     #[inline(always)]
-    fn take_success(self, ep: Handle, cookie: u64, length: u32, operation: Operation) {
+    fn take_success(self, evd: Handle, ep: Handle, cookie: u64, length: u32, operation: Operation) {
         // Written as a send and then corrected, so that all that the extensions need folds away.
         self.take_transfer(
+            evd,
             ep,
             &Completion::success(cookie, Operation::Send, length, false),
             None,
@@ -102,26 +87,25 @@ impl Receiver for Delivery {
         #[cfg(dat2)]
         // SAFETY: as in `take_transfer`.
         unsafe {
-            (*self.out).event_data.dto_completion_event_data.operation =
-                operation_number(operation);
+            (*self.0).event_data.dto_completion_event_data.operation = operation_number(operation);
         }
         #[cfg(not(dat2))]
         let _ = operation;
     }
 
-    fn take(self, event: Event) {
+    fn take(self, evd: Handle, event: Event) {
         let (number, data) = match event {
             Event::Success {
                 ep,
                 cookie,
                 length,
                 operation,
-            } => return self.take_success(ep, cookie, length, operation),
+            } => return self.take_success(evd, ep, cookie, length, operation),
             Event::Transfer {
                 ep,
                 completion,
                 clock,
-            } => return self.take_transfer(ep, &completion, clock),
+            } => return self.take_transfer(evd, ep, &completion, clock),
             Event::Bind { rmr, completion } => {
                 let rmr_completion_event_data = DAT_RMR_BIND_COMPLETION_EVENT_DATA {
                     rmr_handle: rmr.pointer(),
@@ -207,9 +191,9 @@ impl Receiver for Delivery {
         };
         // SAFETY: as in `take_transfer`.
         unsafe {
-            (*self.out).evd_handle = self.evd.pointer();
-            (*self.out).event_number = number;
-            (*self.out).event_data = data;
+            (*self.0).evd_handle = evd.pointer();
+            (*self.0).event_number = number;
+            (*self.0).event_data = data;
         }
     }
 }

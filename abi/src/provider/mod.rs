@@ -12,7 +12,7 @@ mod event;
 mod extension;
 mod memory;
 mod notification;
-mod shortcuts;
+pub mod shortcuts;
 mod transfer;
 
 use std::ffi::CString;
@@ -22,7 +22,6 @@ pub use self::adapter::{is_open_adapter, translate_adapters_with};
 use udapl::objects::Handle;
 
 use crate::key::Key;
-use crate::trace;
 use crate::types::calls::with_provider_calls;
 use crate::types::*;
 
@@ -32,11 +31,6 @@ mod bodies {
     pub(super) use super::{
         adapter::*, connection::*, endpoint::*, event::*, memory::*, notification::*, transfer::*,
     };
-}
-
-pub mod slots {
-    pub use super::full_slots::*;
-    pub use super::shortcuts::{ep_post_rdma_write, ep_post_recv, ep_post_send};
 }
 
 /// The C function that a slot serves, for the log.
@@ -81,7 +75,7 @@ macro_rules! define_slots {
         $(#[doc = $doc:literal])* $(#[cfg($only:meta)])?
         fn $name:ident($($arg:ident: $type:ty),* $(,)?);
     )*) => {
-        mod full_slots {
+        pub mod full_slots {
             use crate::arguments::call_converted;
             use crate::types::*;
             $(
@@ -96,6 +90,22 @@ macro_rules! define_slots {
             )*
         }
 
+        /// The same, after trying the shortcut.
+        mod slots {
+            use super::shortcuts::try_shortcut;
+            use crate::types::*;
+            $(
+                $(#[cfg($only)])?
+                pub unsafe extern "C" fn $name($($arg: $type),*) -> DAT_RETURN {
+                    // SAFETY: the arguments go on as they came.
+                    unsafe {
+                        try_shortcut!($name($($arg),*));
+                        super::full_slots::$name($($arg),*)
+                    }
+                }
+            )*
+        }
+
         /// The same, with a line at the trace level. Being apart, they cost nothing when that is off.
         pub mod traced_slots {
             use crate::trace::traced;
@@ -104,13 +114,13 @@ macro_rules! define_slots {
                 $(#[cfg($only)])?
                 pub unsafe extern "C" fn $name($($arg: $type),*) -> DAT_RETURN {
                     // SAFETY: the arguments go on as they came.
-                    traced!(public_name!($name), ($($arg),*), unsafe { super::slots::$name($($arg),*) })
+                    traced!(public_name!($name), ($($arg),*), unsafe { super::full_slots::$name($($arg),*) })
                 }
             )*
         }
 
         fn new_table(name: &CString) -> DAT_PROVIDER {
-            let is_traced = trace::is_on();
+            let is_traced = udapl::logging::is_tracing();
             pastey::paste!(DAT_PROVIDER {
                 device_name: name.as_ptr(),
                 extension: std::ptr::null_mut(),

@@ -1,14 +1,19 @@
-//! The three commonest posts try the core's shortcut first, and otherwise start again in full.
+//! The four commonest calls try the core's shortcut first, and otherwise start again in full.
 //!
-//! Kept apart from all checks and errors, the usual case needs half the instructions.
+//! Kept apart from all checks and errors, the usual case needs half the instructions. Each transport
+//! has its own copy, reached by a jump, so that neither saves registers for the other.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use udapl::objects::handle::Sighted;
+use udapl::objects::shortcuts::{self, Target};
+use udapl::objects::{Handle, evd};
+use udapl::transport::id::{EndpointId, QueueId};
+use udapl::transport::open::{self, Family, Shortcuts};
+use udapl::transport::work::{Operation, Segment, Work, WorkFlags};
 
-use udapl::objects::{Handle, post};
-use udapl::transport::work::{Operation, Segment, Work};
-
+use super::event::{Delivery, status_of};
 use super::full_slots;
 use super::transfer::{rdma, segment};
+use crate::status::{failed, guarded_on_data_path, guarded_shortcut};
 use crate::types::*;
 
 /// The program has often just stored the members one by one. A load that spanned two of them would
@@ -27,37 +32,19 @@ fn member_by_member(triplet: &DAT_LMR_TRIPLET) -> DAT_LMR_TRIPLET {
     }
 }
 
-/// Runs `shortcut` if the list holds one segment, and says whether that has done the job.
+/// Runs `post` on the one element of a list, unless that is null or too long.
 #[inline(always)]
-unsafe fn with_one_segment(
-    count: DAT_COUNT,
-    triplets: *mut DAT_LMR_TRIPLET,
-    shortcut: impl FnOnce(&Segment) -> Option<()>,
-) -> bool {
-    if count != 1 {
-        return false;
+unsafe fn with_segment<T: Shortcuts, R>(
+    list: *mut DAT_LMR_TRIPLET,
+    post: impl FnOnce(&Segment) -> Option<R>,
+) -> Option<R> {
+    // SAFETY: the list is the caller's. In DAT 2.0 its elements are laid out as segments.
+    unsafe {
+        if cfg!(dat2) && T::FAMILY == Family::Verbs {
+            return post(list.cast::<Segment>().as_ref()?);
+        }
+        post(&segment(&member_by_member(list.as_ref()?)).ok()?)
     }
-    // SAFETY: the list is the caller's, and has one element unless it is null.
-    let only = unsafe { triplets.as_ref() }.map(member_by_member);
-    // After a panic the full call meets the same bug, and reports it.
-    catch_unwind(AssertUnwindSafe(
-        #[inline(always)]
-        || shortcut(&segment(&only?).ok()?),
-    ))
-    .is_ok_and(|done| done.is_some())
-}
-
-#[inline(always)]
-fn request(
-    ep: DAT_EP_HANDLE,
-    work: Work,
-    flags: DAT_COMPLETION_FLAGS,
-    segment: &Segment,
-) -> Option<()> {
-    if flags & !DAT_COMPLETION_SUPPRESS_FLAG != 0 {
-        return None;
-    }
-    post::request_quickly(Handle::from_pointer(ep), work, flags != 0, segment)
 }
 
 #[inline(always)]
@@ -66,77 +53,209 @@ fn number(cookie: DAT_DTO_COOKIE) -> u64 {
     unsafe { cookie.as_64 }
 }
 
-pub unsafe extern "C" fn ep_post_send(
+#[inline(always)]
+fn flags_of(is_suppressed: bool) -> DAT_COMPLETION_FLAGS {
+    if is_suppressed {
+        DAT_COMPLETION_SUPPRESS_FLAG
+    } else {
+        DAT_COMPLETION_DEFAULT_FLAG
+    }
+}
+
+/// Runs the copy of `$body` for the transport of the handle's IA, if it has one.
+macro_rules! on_its_transport {
+    ($body:expr, $handle:expr $(, $arg:expr)*) => {{
+        let handle = Handle::from_pointer($handle);
+        // SAFETY: the sighting is used at once. The arguments are the caller's.
+        unsafe {
+            #[cfg(feature = "verbs")]
+            if let Some(sighted) = Target::sight::<open::Verbs>(handle) {
+                return Some($body(sighted $(, $arg)*));
+            }
+            Some($body(Target::sight::<open::Engine>(handle)? $(, $arg)*))
+        }
+    }};
+}
+
+/// Returns from a slot or an export if the call has a shortcut, and its arguments are the usual ones.
+macro_rules! try_shortcut {
+    (@ $name:ident $args:tt) => {
+        if let Some(status) = $crate::provider::shortcuts::$name $args {
+            return status;
+        }
+    };
+    (ep_post_send $args:tt) => { try_shortcut!(@ ep_post_send $args) };
+    (ep_post_rdma_write $args:tt) => { try_shortcut!(@ ep_post_rdma_write $args) };
+    (ep_post_recv $args:tt) => { try_shortcut!(@ ep_post_recv $args) };
+    (evd_dequeue $args:tt) => { try_shortcut!(@ evd_dequeue $args) };
+    ($name:ident $args:tt) => {};
+}
+pub(crate) use try_shortcut;
+
+#[inline(always)]
+pub unsafe fn ep_post_send(
     ep: DAT_EP_HANDLE,
     count: DAT_COUNT,
     triplets: *mut DAT_LMR_TRIPLET,
     cookie: DAT_DTO_COOKIE,
     flags: DAT_COMPLETION_FLAGS,
+) -> Option<DAT_RETURN> {
+    if count == 1 && flags == DAT_COMPLETION_DEFAULT_FLAG {
+        on_its_transport!(send::<_, false>, ep, triplets, cookie)
+    } else if count == 1 && flags == DAT_COMPLETION_SUPPRESS_FLAG {
+        on_its_transport!(send::<_, true>, ep, triplets, cookie)
+    } else {
+        None
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send<T: Shortcuts, const IS_SUPPRESSED: bool>(
+    ep: Sighted<EndpointId, T>,
+    triplet: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_DTO_COOKIE,
 ) -> DAT_RETURN {
+    let (handle, flags) = (ep.handle().pointer(), flags_of(IS_SUPPRESSED));
     let work = Work {
         cookie: number(cookie),
         operation: Operation::Send,
+        flags: WorkFlags::from_bits_retain(flags as u8),
         ..Work::default()
     };
     // SAFETY: the arguments are the caller's.
     unsafe {
-        if with_one_segment(
-            count,
-            triplets,
+        guarded_shortcut(
+            "dat_ep_post_send",
             #[inline(always)]
-            |segment| request(ep, work, flags, segment),
-        ) {
-            return DAT_SUCCESS;
-        }
-        full_slots::ep_post_send(ep, count, triplets, cookie, flags)
+            || {
+                with_segment::<T, _>(
+                    triplet,
+                    #[inline(always)]
+                    |only| shortcuts::request(ep, &work, only),
+                )
+            },
+        )
+        .unwrap_or_else(|| full_slots::ep_post_send(handle, 1, triplet, cookie, flags))
     }
 }
 
-pub unsafe extern "C" fn ep_post_rdma_write(
+#[inline(always)]
+pub unsafe fn ep_post_rdma_write(
     ep: DAT_EP_HANDLE,
     count: DAT_COUNT,
     triplets: *mut DAT_LMR_TRIPLET,
     cookie: DAT_DTO_COOKIE,
     remote: *const DAT_RMR_TRIPLET,
     flags: DAT_COMPLETION_FLAGS,
-) -> DAT_RETURN {
-    // SAFETY: the arguments are the caller's.
-    unsafe {
-        if let Some(remote) = remote.as_ref()
-            && let work = rdma(Operation::Write, number(cookie), remote)
-            && with_one_segment(
-                count,
-                triplets,
-                #[inline(always)]
-                |segment| request(ep, work, flags, segment),
-            )
-        {
-            return DAT_SUCCESS;
-        }
-        full_slots::ep_post_rdma_write(ep, count, triplets, cookie, remote, flags)
+) -> Option<DAT_RETURN> {
+    if count == 1 && flags == DAT_COMPLETION_DEFAULT_FLAG {
+        on_its_transport!(write::<_, false>, ep, triplets, cookie, remote)
+    } else if count == 1 && flags == DAT_COMPLETION_SUPPRESS_FLAG {
+        on_its_transport!(write::<_, true>, ep, triplets, cookie, remote)
+    } else {
+        None
     }
 }
 
-pub unsafe extern "C" fn ep_post_recv(
+#[inline(never)]
+unsafe extern "C" fn write<T: Shortcuts, const IS_SUPPRESSED: bool>(
+    ep: Sighted<EndpointId, T>,
+    triplet: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_DTO_COOKIE,
+    remote: *const DAT_RMR_TRIPLET,
+) -> DAT_RETURN {
+    let (handle, flags) = (ep.handle().pointer(), flags_of(IS_SUPPRESSED));
+    // SAFETY: the arguments are the caller's.
+    unsafe {
+        guarded_shortcut(
+            "dat_ep_post_rdma_write",
+            #[inline(always)]
+            || {
+                let work = Work {
+                    flags: WorkFlags::from_bits_retain(flags as u8),
+                    ..rdma(Operation::Write, number(cookie), remote.as_ref()?)
+                };
+                with_segment::<T, _>(
+                    triplet,
+                    #[inline(always)]
+                    |only| shortcuts::request(ep, &work, only),
+                )
+            },
+        )
+        .unwrap_or_else(|| {
+            full_slots::ep_post_rdma_write(handle, 1, triplet, cookie, remote, flags)
+        })
+    }
+}
+
+#[inline(always)]
+pub unsafe fn ep_post_recv(
     ep: DAT_EP_HANDLE,
     count: DAT_COUNT,
     triplets: *mut DAT_LMR_TRIPLET,
     cookie: DAT_DTO_COOKIE,
     flags: DAT_COMPLETION_FLAGS,
+) -> Option<DAT_RETURN> {
+    if count != 1 || flags != DAT_COMPLETION_DEFAULT_FLAG {
+        return None;
+    }
+    on_its_transport!(receive, ep, triplets, cookie)
+}
+
+#[inline(never)]
+unsafe extern "C" fn receive<T: Shortcuts>(
+    ep: Sighted<EndpointId, T>,
+    triplet: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_DTO_COOKIE,
 ) -> DAT_RETURN {
-    let handle = Handle::from_pointer(ep);
+    let handle = ep.handle().pointer();
     // SAFETY: the arguments are the caller's.
     unsafe {
-        if flags == DAT_COMPLETION_DEFAULT_FLAG
-            && with_one_segment(
-                count,
-                triplets,
-                #[inline(always)]
-                |segment| post::receive_quickly(handle, number(cookie), segment),
-            )
-        {
-            return DAT_SUCCESS;
-        }
-        full_slots::ep_post_recv(ep, count, triplets, cookie, flags)
+        guarded_shortcut(
+            "dat_ep_post_recv",
+            #[inline(always)]
+            || {
+                with_segment::<T, _>(
+                    triplet,
+                    #[inline(always)]
+                    |only| shortcuts::receive(ep, number(cookie), only),
+                )
+            },
+        )
+        .unwrap_or_else(|| {
+            full_slots::ep_post_recv(handle, 1, triplet, cookie, DAT_COMPLETION_DEFAULT_FLAG)
+        })
     }
+}
+
+#[inline(always)]
+pub unsafe fn evd_dequeue(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> Option<DAT_RETURN> {
+    if event.is_null() {
+        return None;
+    }
+    on_its_transport!(dequeue, evd, event)
+}
+
+/// `event` is not null.
+#[inline(never)]
+unsafe extern "C" fn dequeue<T: Shortcuts>(
+    evd: Sighted<QueueId, T>,
+    event: *mut DAT_EVENT,
+) -> DAT_RETURN {
+    const NAME: &str = "dat_evd_dequeue";
+    guarded_on_data_path(
+        NAME,
+        #[inline(always)]
+        || {
+            Ok(evd::dequeue_quickly(
+                evd,
+                Delivery(event),
+                #[inline(always)]
+                |found| match found {
+                    Ok(found) => status_of(found, DAT_QUEUE_EMPTY),
+                    Err(error) => failed(NAME, error),
+                },
+            ))
+        },
+    )
 }

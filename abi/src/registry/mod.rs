@@ -44,7 +44,7 @@ fn conf() -> &'static Conf {
     static CONF: OnceLock<Conf> = OnceLock::new();
     CONF.get_or_init(|| {
         udapl::logging::init();
-        DETOUR.fetch_or(trace::is_on(), Relaxed);
+        DETOUR.fetch_or(udapl::logging::is_tracing(), Relaxed);
         let conf = Conf::load();
         log::debug!("read {} entries from {:?}", conf.entries.len(), conf.files);
         for problem in conf.problems.iter().take(MAX_REPORTED_PROBLEMS) {

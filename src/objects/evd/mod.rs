@@ -4,7 +4,7 @@ mod taking;
 
 use std::sync::Arc;
 
-pub use self::taking::{Found, Receiver, dequeue, wait};
+pub use self::taking::{Found, Receiver, dequeue, dequeue_quickly, wait};
 use super::adapter::State;
 use super::counters::{EvdCounters, IaCounter};
 use super::event::{Clock, Event, Notice};
@@ -40,7 +40,8 @@ pub(super) struct Evd {
     /// Whether a new event needs more than queueing: there is a waiter, a CNO or a clock.
     is_observed: bool,
     waiter: Option<Waiter>,
-    /// Its own id, if it can get completions.
+    id: QueueId,
+    /// The same, if it can get completions.
     pub queue: Option<QueueId>,
     pub counters: EvdCounters,
     pub handle: Issued,
@@ -240,6 +241,7 @@ impl State {
             length,
             is_observed: false,
             waiter: None,
+            id,
             queue,
             counters: EvdCounters::default(),
             handle,

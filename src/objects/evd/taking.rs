@@ -7,17 +7,19 @@ use crate::error::{Detail, Error, Result};
 use crate::objects::adapter::{Locked, State};
 use crate::objects::counters::EvdCounter;
 use crate::objects::event::Event;
+use crate::objects::handle::Sighted;
 use crate::objects::progress::{self, Awaited};
 use crate::objects::{Handle, HandleKind, Objects};
+use crate::os::seldom;
 use crate::transport::id::QueueId;
-use crate::transport::open::{Polled, Shortcuts};
+use crate::transport::open::{Family, Polled, Shortcuts, Success};
 use crate::transport::work::Operation;
 
 /// Takes the event of a dequeue or a wait, under the IA's lock.
 pub trait Receiver: Copy {
     /// An `Event::Success`, which is the hot path.
-    fn take_success(self, ep: Handle, cookie: u64, length: u32, operation: Operation);
-    fn take(self, event: Event);
+    fn take_success(self, evd: Handle, ep: Handle, cookie: u64, length: u32, operation: Operation);
+    fn take(self, evd: Handle, event: Event);
 }
 
 /// What a dequeue or a wait found.
@@ -43,8 +45,16 @@ impl Evd {
             return false;
         };
         self.events.pop_front();
-        receiver.take_success(ep, cookie, length, operation);
+        receiver.take_success(self.handle.get(), ep, cookie, length, operation);
         true
+    }
+
+    /// Gives a dequeue what its own poll has found.
+    #[inline(always)]
+    fn hand_over(&mut self, ep: Handle, success: Success, operation: Operation, to: impl Receiver) {
+        self.counters.count_found_by_poll();
+        let Success { cookie, length, .. } = success;
+        to.take_success(self.handle.get(), ep, cookie, length, operation);
     }
 }
 
@@ -64,7 +74,7 @@ impl Objects {
             // Looked up only now, since the EP may have been freed while the event was queued.
             *private_data = self.private_data_of(*ep, private_data_length);
         }
-        receiver.take(event);
+        receiver.take(self.evds[id].handle.get(), event);
     }
 
     fn private_data_of(&mut self, ep: Handle, length: &mut u32) -> usize {
@@ -92,91 +102,97 @@ fn is_unwaitable() -> Error {
     Error::state(Detail::EvdUnwaitable, "the EVD has been made unwaitable")
 }
 
-#[inline(always)]
+#[inline(never)]
 pub fn dequeue(handle: Handle, receiver: impl Receiver) -> Result<Found> {
-    let Some((mut locked, id)) = handle.lock_quickly(HandleKind::Evd) else {
-        return lock_and_dequeue(handle, receiver);
+    let (ia, id) = handle.lock(HandleKind::Evd)?;
+    dequeue_locked(ia, id, receiver)
+}
+
+/// `dequeue`, with a shortcut for the thread that the lock favours. Each way out calls `conclude`
+/// itself, so that it folds to a constant on the usual ones.
+#[inline(always)]
+pub fn dequeue_quickly<T: Shortcuts, R>(
+    evd: Sighted<QueueId, T>,
+    receiver: impl Receiver,
+    conclude: impl FnOnce(Result<Found>) -> R,
+) -> R {
+    let handle = evd.handle();
+    let Some((mut locked, id)) = evd.lock() else {
+        seldom();
+        return conclude(dequeue(handle, receiver));
     };
-    let ia = &mut *locked;
-    let mut needs_poll = true;
-    if let Some(evd) = ia
-        .objects
-        .evds
-        .get_mut(id)
-        .filter(|evd| evd.waiter.is_none())
-    {
-        if evd.pop_success(receiver) {
+    let (objects, transport) = locked.parts();
+    // SAFETY: the handle is live, and its object owns it.
+    let evd = unsafe { objects.evds.known(id) };
+    if !evd.events.is_empty() || evd.is_observed {
+        if evd.waiter.is_none() && evd.pop_success(receiver) {
             evd.counters.count(EvdCounter::DequeueFound);
-            return Ok(Found::Event);
+            return conclude(Ok(Found::Event));
         }
-        if evd.events.is_empty() && !evd.is_observed {
-            let polled = ia.transport.poll_quickly(id);
-            if ia.transport.is_software() && !matches!(polled, Polled::Undecided) {
-                let moved = !matches!(polled, Polled::Nothing);
-                ia.objects
-                    .progress
-                    .count_poll(ia.objects.issuer.adapter, moved);
-            }
-            match polled {
-                Polled::Success {
-                    endpoint,
-                    cookie,
-                    operation,
-                    length,
-                } => {
-                    let ep = &mut ia.objects.endpoints[endpoint];
-                    if operation == Operation::Receive {
-                        ep.counters.count(Operation::Receive, length);
-                    }
-                    evd.counters.count(EvdCounter::DequeueFound);
-                    evd.counters.count(EvdCounter::DequeuePoll);
-                    receiver.take_success(ep.handle.get(), cookie, length, operation);
-                    return Ok(Found::Event);
-                }
-                Polled::Nothing | Polled::Moved => needs_poll = false,
-                Polled::Undecided => {}
-            }
+        return conclude(dequeue_locked(locked.in_general(), id, receiver));
+    }
+    let polled = transport.poll_quickly(id);
+    if T::FAMILY == Family::Software && !matches!(polled, Polled::Undecided) {
+        let moved = !matches!(polled, Polled::Nothing);
+        objects.progress.count_poll(objects.issuer.adapter, moved);
+    }
+    // The id is read again, so that it need not be kept in a register over the poll.
+    match polled {
+        Polled::Received(success) => {
+            // SAFETY: a transport's endpoints are among ours.
+            let ep = unsafe { objects.endpoints.known(success.endpoint) };
+            ep.counters.count(Operation::Receive, success.length);
+            evd.hand_over(ep.handle.get(), success, Operation::Receive, receiver);
+        }
+        Polled::Requested(operation, success) => {
+            // SAFETY: as above.
+            let ep = unsafe { objects.endpoints.known(success.endpoint) };
+            evd.hand_over(ep.handle.get(), success, operation, receiver);
+        }
+        Polled::Nothing | Polled::Moved => {
+            let id = evd.id;
+            return conclude(Ok(find_nothing(locked.in_general(), id)));
+        }
+        Polled::Undecided => {
+            let id = evd.id;
+            return conclude(dequeue_locked(locked.in_general(), id, receiver));
         }
     }
-    dequeue_locked(locked, id, receiver, needs_poll)
+    conclude(Ok(Found::Event))
 }
 
 #[inline(never)]
-fn lock_and_dequeue(handle: Handle, receiver: impl Receiver) -> Result<Found> {
-    let (ia, id) = handle.lock(HandleKind::Evd)?;
-    dequeue_locked(ia, id, receiver, true)
-}
-
-#[inline(always)]
-fn dequeue_locked(
-    mut ia: Locked,
-    id: QueueId,
-    receiver: impl Receiver,
-    needs_poll: bool,
-) -> Result<Found> {
+fn dequeue_locked(mut ia: Locked, id: QueueId, receiver: impl Receiver) -> Result<Found> {
     let mut evd = &mut ia.objects.evds[id];
     if evd.waiter.is_some() {
         return Err(has_waiter());
     }
     if evd.events.is_empty() {
-        evd.counters.count(EvdCounter::DequeuePoll);
         let queue = evd.queue;
-        if needs_poll {
-            ia.poll(queue);
-        }
+        ia.poll(queue);
         evd = &mut ia.objects.evds[id];
         if evd.events.is_empty() {
-            evd.counters.count(EvdCounter::DequeueNotFound);
-            let is_bare = queue.is_some();
-            ia.leave_empty_handed();
-            return Ok(Found::Nothing { is_bare });
+            return Ok(find_nothing(ia, id));
         }
+        evd.counters.count_found_by_poll();
+    } else {
+        evd.counters.count(EvdCounter::DequeueFound);
     }
-    evd.counters.count(EvdCounter::DequeueFound);
     if !evd.pop_success(receiver) {
         ia.objects.pop_event(id, receiver);
     }
     Ok(Found::Event)
+}
+
+/// Ends a dequeue whose poll has left the EVD empty.
+#[inline(never)]
+fn find_nothing(mut ia: Locked, id: QueueId) -> Found {
+    let evd = &mut ia.objects.evds[id];
+    evd.counters.count(EvdCounter::DequeuePoll);
+    evd.counters.count(EvdCounter::DequeueNotFound);
+    let is_bare = evd.queue.is_some();
+    ia.leave_empty_handed();
+    Found::Nothing { is_bare }
 }
 
 struct EvdWait(QueueId);

@@ -4,8 +4,8 @@ use super::memory::{Source, Target};
 use super::{Endpoint, Engine, Phase};
 use crate::transport::id::QueueId;
 use crate::transport::keys::KeyTable;
-use crate::transport::open::Polled;
-use crate::transport::work::{Operation, Segment};
+use crate::transport::open::{Polled, Success};
+use crate::transport::work::Segment;
 
 /// What `Link::glance` did.
 #[derive(Clone, Copy, Debug)]
@@ -107,12 +107,11 @@ impl Engine {
             Glance::Idle => return Some(Polled::Nothing),
             Glance::Undecided => return None,
             Glance::Wrote => Polled::Moved,
-            Glance::Received { cookie, length } => Polled::Success {
+            Glance::Received { cookie, length } => Polled::Received(Success {
                 endpoint: id,
                 cookie,
-                operation: Operation::Receive,
                 length,
-            },
+            }),
         };
         connection.has_moved = true;
         Some(polled)

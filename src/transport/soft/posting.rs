@@ -8,7 +8,7 @@ use super::regions::Buffers;
 use super::{Engine, LIMITS};
 use crate::error::Result;
 use crate::transport::id::{EndpointId, QueueId, SharedQueueId};
-use crate::transport::open::{Polled, Shortcuts};
+use crate::transport::open::{Family, Open, Polled, Shortcuts};
 use crate::transport::work::{
     Completion, Segment, Status, Work, WorkFlags, queue_full, request_length,
 };
@@ -18,10 +18,27 @@ use crate::transport::{Binding, Reporter};
 const COPIED_AT_POST: u32 = 256;
 
 impl Shortcuts for Engine {
+    const FAMILY: Family = Family::Software;
+
     #[inline(always)]
-    fn post_quickly(&mut self, id: EndpointId, work: &Work, segment: &Segment) -> bool {
-        if let Some(endpoint) = self.resources.endpoints.get_mut(id)
-            && let requests = &mut endpoint.requests
+    fn within(open: &mut Open) -> Option<&mut Self> {
+        match open {
+            Open::Software(engine) => Some(engine),
+            #[cfg(feature = "verbs")]
+            Open::Verbs(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn post_quickly(
+        &mut self,
+        id: EndpointId,
+        work: &Work,
+        segment: &Segment,
+    ) -> Option<Result<()>> {
+        // SAFETY: the caller's promise.
+        let endpoint = unsafe { self.resources.endpoints.known(id) };
+        if let requests = &mut endpoint.requests
             && endpoint.last_source.covers(&self.resources.regions.keys, segment)
             && requests.unsent.is_empty()
             && requests.sent.len() < endpoint.config.request_depth as usize
@@ -38,16 +55,22 @@ impl Shortcuts for Engine {
                 ..sent
             });
             connection.has_moved = true;
-            return true;
+            return Some(Ok(()));
         }
-        false
+        None
     }
 
     #[inline(always)]
-    fn receive_quickly(&mut self, id: EndpointId, cookie: u64, segment: &Segment) -> bool {
+    unsafe fn receive_quickly(
+        &mut self,
+        id: EndpointId,
+        cookie: u64,
+        segment: &Segment,
+    ) -> Option<Result<()>> {
         let keys = &self.resources.regions.keys;
-        if let Some(endpoint) = self.resources.endpoints.get_mut(id)
-            && endpoint.last_receive.covers(keys, segment)
+        // SAFETY: the caller's promise.
+        let endpoint = unsafe { self.resources.endpoints.known(id) };
+        if endpoint.last_receive.covers(keys, segment)
             && endpoint.receives.len() < endpoint.config.receive_depth as usize
             && endpoint.receives.has_room()
             && !endpoint.is_starved
@@ -55,13 +78,12 @@ impl Shortcuts for Engine {
             let buffers = Buffers::checked(&[*segment], keys);
             endpoint.receives.push_back(Receive {
                 cookie,
-
                 quiet: false,
                 buffers,
             });
-            return true;
+            return Some(Ok(()));
         }
-        false
+        None
     }
 
     #[inline(always)]

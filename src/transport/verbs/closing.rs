@@ -161,7 +161,7 @@ impl Verbs {
         if connection.has_confined_windows {
             self.memory.close_windows_of(id);
         }
-        connection.pair.take().map(|pair| pair.number)
+        connection.take_pair().map(|pair| pair.number)
     }
 
     /// Flushes what the device has not, and gives back the leases.

@@ -31,15 +31,15 @@ impl Verbs {
         let mut batch = Batch::<BATCH>::new();
         let entries = ring.poll(&mut batch);
         for entry in entries {
-            match self.take_routine(entry) {
-                Some(Polled::Success {
-                    endpoint,
-                    cookie,
-                    operation,
-                    length,
-                }) => to.succeeded(endpoint, cookie, operation, length),
-                _ => drop(self.complete(entry, 0, to)),
-            }
+            let (operation, success) = match self.take_routine(entry) {
+                Some(Polled::Received(success)) => (Operation::Receive, success),
+                Some(Polled::Requested(operation, success)) => (operation, success),
+                _ => {
+                    self.complete(entry, 0, to);
+                    continue;
+                }
+            };
+            to.succeeded(success.endpoint, success.cookie, operation, success.length);
         }
         self.settle(to);
         !entries.is_empty()

@@ -42,6 +42,14 @@ impl Connections {
     pub fn get_mut(&mut self, id: EndpointId) -> Option<&mut Connection> {
         self.0.get_mut(id.index())?.as_deref_mut()
     }
+
+    /// # Safety
+    /// The endpoint has been added.
+    #[inline(always)]
+    pub unsafe fn of_known(&mut self, id: EndpointId) -> Option<&mut Connection> {
+        // SAFETY: the list never shrinks.
+        unsafe { self.0.get_unchecked_mut(id.index()) }.as_deref_mut()
+    }
 }
 
 impl Index<EndpointId> for Connections {
@@ -82,10 +90,12 @@ impl Ticket {
     #[inline(always)]
     pub fn decode(id: u64) -> Self {
         let (owner, number) = (id as u32 >> 2, (id >> 32) as u32);
-        match id & 3 {
-            0 => Self::Receive(EndpointId(owner)),
-            1 => Self::Request(EndpointId(owner), number),
-            _ => Self::SharedReceive(SharedQueueId(owner), number),
+        if id & 1 != 0 {
+            Self::Request(EndpointId(owner), number)
+        } else if id & 2 == 0 {
+            Self::Receive(EndpointId(owner))
+        } else {
+            Self::SharedReceive(SharedQueueId(owner), number)
         }
     }
 }
@@ -243,10 +253,12 @@ impl Requests {
 }
 
 pub struct Connection {
-    /// Gone shortly before the rest, when the connection closes.
+    /// Gone shortly before the rest, when the connection closes. Then neither queue has room.
     pub pair: Option<QueuePair>,
     pub cm_id: Option<CmId>,
     pub endpoint: EndpointId,
+    /// That of the request numbered 0.
+    pub first_ticket: u64,
     /// The regions of the last request and of the last receive.
     pub last_source: LastGrant,
     pub last_target: LastGrant,
@@ -286,14 +298,24 @@ impl Connection {
 
     #[inline(always)]
     pub fn next_ticket(&self) -> u64 {
-        Ticket::Request(self.endpoint, self.requests.posted.next_number()).encode()
+        self.first_ticket | u64::from(self.requests.posted.next_number()) << 32
     }
 
-    /// Gives a request to the device, which has room. A signal now and then frees the places of
-    /// suppressed requests.
+    pub fn take_pair(&mut self) -> Option<QueuePair> {
+        (self.requests.room, self.receive_room) = (0, 0);
+        self.pair.take()
+    }
+
+    #[inline(always)]
+    pub fn has_room_for_receive(&self) -> bool {
+        self.receives.len() < self.receive_room
+    }
+
+    /// Gives a request to the device. A signal now and then frees the places of suppressed requests.
     ///
     /// # Safety
-    /// The segments hold `length` bytes, and are readable if the request goes inline.
+    /// The requests have room. The segments hold `length` bytes, and are readable if the request
+    /// goes inline.
     #[inline(always)]
     pub unsafe fn submit(
         &mut self,
@@ -302,9 +324,9 @@ impl Connection {
         length: u32,
     ) -> io::Result<()> {
         let ticket = self.next_ticket();
-        let (Some(pair), requests) = (&mut self.pair, &mut self.requests) else {
-            return Err(io::ErrorKind::NotConnected.into());
-        };
+        // SAFETY: there is room, and so a pair.
+        let pair = unsafe { self.pair.as_mut().unwrap_unchecked() };
+        let requests = &mut self.requests;
         let (mut flags, mut silent) = (work.flags, 0);
         if flags.contains(WorkFlags::SUPPRESS) {
             if requests.silent < requests.most_silent {
@@ -349,14 +371,19 @@ impl Connection {
         Ok(())
     }
 
+    /// # Safety
+    /// There is room for a receive.
     #[inline(always)]
-    pub fn submit_receive(&mut self, mut receive: Receive, segments: &[Segment]) -> io::Result<()> {
-        let Some(pair) = &self.pair else {
-            return Err(io::ErrorKind::NotConnected.into());
-        };
+    pub unsafe fn submit_receive(
+        &mut self,
+        mut receive: Receive,
+        segments: &[Segment],
+    ) -> io::Result<()> {
+        // SAFETY: there is room, and so a pair.
+        let pair = unsafe { self.pair.as_mut().unwrap_unchecked() };
         receive.quiet |= self.solicited_only;
         self.receives.push(receive);
-        pair.post_receive(Ticket::Receive(self.endpoint).encode(), segments)
+        pair.post_receive(segments)
             .inspect_err(|_| self.receives.retract())
     }
 }

@@ -16,7 +16,6 @@ mod pairing;
 mod place;
 mod posting;
 mod queues;
-
 mod shared;
 mod shortcuts;
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use super::endpoint::{Connection, Phase, Receive, Requests};
+use super::endpoint::{Connection, Phase, Receive, Requests, Ticket};
 use super::ffi::{Capacity, QueuePair};
 use super::ledger::Ledger;
 use super::queues::{Class, Lease, QueueKey};
@@ -79,6 +79,7 @@ impl Verbs {
             pair: Some(pair),
             cm_id: None,
             endpoint: id,
+            first_ticket: Ticket::Request(id, 0).encode(),
             phase,
             peer,
             last_source: LastGrant::default(),
@@ -120,7 +121,8 @@ impl Verbs {
                 max_recv_sge: own(config.receive_segments),
                 max_inline_data: inline,
             };
-            match QueuePair::new(domain, leases.map(|lease| &lease.ring), pool, capacity) {
+            let (rings, ticket) = (leases.map(|lease| &lease.ring), Ticket::Receive(id));
+            match QueuePair::new(domain, rings, pool, capacity, ticket.encode()) {
                 Ok(pair) => return Ok((pair, deepest, inline)),
                 Err(_) if deepest > SHALLOWEST => deepest /= 2,
                 Err(_) if inline > 0 => (deepest, inline) = (wanted, inline / 2),

@@ -10,7 +10,6 @@ use super::endpoint::{Connection, HeldReceive, HeldRequest, Payload, Receive};
 use crate::error::{Error, Result};
 use crate::os::thread::defer_cancellation;
 use crate::transport::id::EndpointId;
-
 use crate::transport::open::Shortcuts;
 use crate::transport::work::{
     Completion, Operation, Segment, Status, Work, queue_full, request_length,
@@ -40,9 +39,11 @@ impl Verbs {
     ) -> Result<u32> {
         if let [segment] = segments
             && matches!(work.operation, Operation::Send | Operation::Write)
-            && self.post_quickly(id, work, segment)
+            && self.connections[id].is_some()
+            // SAFETY: an endpoint with a connection has been configured.
+            && let Some(posted) = unsafe { self.post_quickly(id, work, segment) }
         {
-            return Ok(segment.length);
+            return posted.map(|()| segment.length);
         }
         self.post_any_request(id, work, segments, to)
     }
@@ -64,7 +65,7 @@ impl Verbs {
         match self.connections.get_mut(id) {
             Some(connection) if connection.requests.has_room() => {
                 connection.last_source.remember(&self.memory.keys, segments);
-                // SAFETY: the segments were just found registered, and hold `length` bytes.
+                // SAFETY: there is room. The segments were just found registered, and hold `length` bytes.
                 unsafe { connection.submit(work, segments, length) }.map_err(refused)?;
             }
             _ => self.hold_request(id, work, segments, length, to)?,
@@ -137,9 +138,11 @@ impl Verbs {
     ) -> Result<u64> {
         if let [segment] = segments
             && !receive.quiet
-            && self.receive_quickly(id, receive.cookie, segment)
+            && self.connections[id].is_some()
+            // SAFETY: an endpoint with a connection has been configured.
+            && let Some(posted) = unsafe { self.receive_quickly(id, receive.cookie, segment) }
         {
-            return Ok(segment.length.into());
+            return posted.map(|()| segment.length.into());
         }
         self.post_any_receive(id, receive, segments, to)
     }
@@ -164,11 +167,10 @@ impl Verbs {
             segments
         };
         match self.connections.get_mut(id) {
-            Some(connection) if connection.receives.len() < connection.receive_room => {
+            Some(connection) if connection.has_room_for_receive() => {
                 connection.last_target.remember(&self.memory.keys, segments);
-                connection
-                    .submit_receive(receive, segments)
-                    .map_err(refused)?;
+                // SAFETY: there is room.
+                unsafe { connection.submit_receive(receive, segments) }.map_err(refused)?;
             }
             _ => self.hold_receive(id, receive, segments, to)?,
         }
@@ -229,10 +231,11 @@ impl Verbs {
         };
         let held_receives = &mut self.endpoints[id].held_receives;
         let fed = feed_requests(connection).and_then(|()| {
-            while connection.receives.len() < connection.receive_room
+            while connection.has_room_for_receive()
                 && let Some(held) = held_receives.front()
             {
-                connection.submit_receive(held.receive, &held.segments)?;
+                // SAFETY: there is room.
+                unsafe { connection.submit_receive(held.receive, &held.segments) }?;
                 held_receives.pop_front();
             }
             Ok(())
@@ -274,7 +277,7 @@ fn feed_requests(connection: &mut Connection) -> io::Result<()> {
                 key: 0,
             }],
         };
-        // SAFETY: what goes inline was copied, and the device checks the keys of the rest.
+        // SAFETY: there is room. What goes inline was copied, and the device checks the keys of the rest.
         if let Err(error) = unsafe { connection.submit(&held.work, segments, held.length) } {
             connection.requests.held.push_front(held);
             return Err(error);

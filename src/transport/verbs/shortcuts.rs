@@ -7,38 +7,67 @@ use super::Verbs;
 use super::completing::WITH_WORD;
 use super::endpoint::{Phase, Receive, Ticket};
 use super::ffi::Batch;
+use super::posting::refused;
+use crate::error::Result;
+use crate::os::seldom;
 use crate::transport::id::{EndpointId, QueueId};
-use crate::transport::open::{Polled, Shortcuts};
-use crate::transport::work::{Operation, Segment, Work};
+use crate::transport::open::{Family, Open, Polled, Shortcuts, Success};
+use crate::transport::work::{Segment, Work};
 
-/// A post that the device refuses is tried again the general way, which says why.
 impl Shortcuts for Verbs {
+    const FAMILY: Family = Family::Verbs;
+
     #[inline(always)]
-    fn post_quickly(&mut self, id: EndpointId, work: &Work, segment: &Segment) -> bool {
-        let Some(connection) = self.connections.get_mut(id) else {
-            return false;
-        };
-        connection.requests.has_room()
-            && connection.last_source.covers(&self.memory.keys, segment)
-            && segment.length <= self.description.limits.message_size
-            // SAFETY: the segment was just found registered.
-            && unsafe { connection.submit(work, std::slice::from_ref(segment), segment.length) }.is_ok()
+    fn within(open: &mut Open) -> Option<&mut Self> {
+        match open {
+            Open::Verbs(verbs) => Some(verbs),
+            Open::Software(_) => None,
+        }
     }
 
     #[inline(always)]
-    fn receive_quickly(&mut self, id: EndpointId, cookie: u64, segment: &Segment) -> bool {
-        let Some(connection) = self.connections.get_mut(id) else {
-            return false;
-        };
+    unsafe fn post_quickly(
+        &mut self,
+        id: EndpointId,
+        work: &Work,
+        segment: &Segment,
+    ) -> Option<Result<()>> {
+        // SAFETY: the caller's promise.
+        let connection = unsafe { self.connections.of_known(id) }?;
+        let is_usual = connection.requests.has_room()
+            && connection.last_source.covers(&self.memory.keys, segment)
+            && (connection.requests.goes_inline(work, segment.length)
+                || segment.length <= self.description.limits.message_size);
+        if !is_usual {
+            return None;
+        }
+        // SAFETY: there is room, and the segment was just found registered.
+        let posted =
+            unsafe { connection.submit(work, std::slice::from_ref(segment), segment.length) };
+        Some(posted.map_err(refused))
+    }
+
+    #[inline(always)]
+    unsafe fn receive_quickly(
+        &mut self,
+        id: EndpointId,
+        cookie: u64,
+        segment: &Segment,
+    ) -> Option<Result<()>> {
+        // SAFETY: the caller's promise.
+        let connection = unsafe { self.connections.of_known(id) }?;
+        let is_usual = connection.has_room_for_receive()
+            && connection.last_target.covers(&self.memory.keys, segment);
+        if !is_usual {
+            return None;
+        }
         let receive = Receive {
             cookie,
             quiet: false,
         };
-        connection.receives.len() < connection.receive_room
-            && connection.last_target.covers(&self.memory.keys, segment)
-            && connection
-                .submit_receive(receive, std::slice::from_ref(segment))
-                .is_ok()
+        // SAFETY: there is room.
+        let posted = unsafe { connection.submit_receive(receive, std::slice::from_ref(segment)) };
+        Some(posted.map_err(refused))
     }
 
     #[inline(always)]
@@ -51,6 +80,7 @@ impl Shortcuts for Verbs {
             return Polled::Nothing;
         };
         self.take_routine(entry).unwrap_or_else(|| {
+            seldom();
             // SAFETY: an entry is plain numbers, though its binding is not `Copy`.
             self.pulled = Some(unsafe { std::ptr::read(entry) });
             Polled::Undecided
@@ -65,31 +95,34 @@ impl Verbs {
         if entry.status != IBV_WC_SUCCESS {
             return None;
         }
-        let (endpoint, cookie, operation, length) = match Ticket::decode(entry.wr_id) {
-            Ticket::Receive(id) if entry.wc_flags & WITH_WORD == 0 => {
-                let connection = self.connections.get_mut(id)?;
+        match Ticket::decode(entry.wr_id) {
+            Ticket::Receive(endpoint) if entry.wc_flags & WITH_WORD == 0 => {
+                let connection = self.connections.get_mut(endpoint)?;
                 if !matches!(connection.phase, Phase::Open) || connection.receive_lease.is_urgent {
                     return None;
                 }
                 let receive = connection.receives.pop_if(|receive| !receive.quiet)?;
-                (id, receive.cookie, Operation::Receive, entry.byte_len)
+                Some(Polled::Received(Success {
+                    endpoint,
+                    cookie: receive.cookie,
+                    length: entry.byte_len,
+                }))
             }
-            Ticket::Request(id, number) => {
-                let connection = self.connections.get_mut(id)?;
+            Ticket::Request(endpoint, number) => {
+                let connection = self.connections.get_mut(endpoint)?;
                 let posted = &mut connection.requests.posted;
                 if posted.first_number() != number || connection.request_lease.is_urgent {
                     return None;
                 }
                 let request = posted.pop_if(|request| request.is_plain)?;
-                (id, request.cookie, request.operation, request.length)
+                let success = Success {
+                    endpoint,
+                    cookie: request.cookie,
+                    length: request.length,
+                };
+                Some(Polled::Requested(request.operation, success))
             }
-            _ => return None,
-        };
-        Some(Polled::Success {
-            endpoint,
-            cookie,
-            operation,
-            length,
-        })
+            _ => None,
+        }
     }
 }

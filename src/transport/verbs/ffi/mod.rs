@@ -50,11 +50,14 @@ impl<T> Handle<T> {
 /// Most verbs return an error number; the rest, and librdmacm, return -1 and set `errno`.
 #[inline(always)]
 fn check(result: c_int) -> io::Result<()> {
-    match result {
-        0 => Ok(()),
-        1.. => Err(io::Error::from_raw_os_error(result)),
-        _ => Err(io::Error::last_os_error()),
+    if result == 0 {
+        return Ok(());
     }
+    crate::os::seldom();
+    Err(match result {
+        1.. => io::Error::from_raw_os_error(result),
+        _ => io::Error::last_os_error(),
+    })
 }
 
 /// A destructor can only say that it failed.

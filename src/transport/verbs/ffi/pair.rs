@@ -45,7 +45,7 @@ type PostReceive =
 
 pub type Capacity = ibv_qp_cap;
 
-struct Reused(ibv_send_wr);
+struct Reused(ibv_send_wr, ibv_recv_wr);
 
 // SAFETY: its pointers are set for one call, and never followed after it.
 unsafe impl Send for Reused {}
@@ -57,7 +57,7 @@ pub struct QueuePair {
     post_receive: PostReceive,
     /// Used for every post but a bind, to spare clearing it. A driver reads only what the
     /// operation defines.
-    request: Reused,
+    reused: Reused,
     pub number: u32,
     pool: Option<Arc<ReceivePool>>,
     _queues: [Arc<CompletionQueue>; 2],
@@ -65,11 +65,13 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
+    /// Every receive of the pair's own will have `receive_id`.
     pub fn new(
         domain: &Arc<Domain>,
         [requests, receives]: [&Arc<CompletionQueue>; 2],
         pool: Option<&Arc<ReceivePool>>,
         capacity: Capacity,
+        receive_id: u64,
     ) -> io::Result<Self> {
         let operations = domain.device.operations();
         let posts = operations.post_send.zip(operations.post_recv);
@@ -91,7 +93,7 @@ impl QueuePair {
             handle,
             post_send,
             post_receive,
-            request: Reused(request(0, WorkFlags::empty())),
+            reused: Reused(request(0, WorkFlags::empty()), receive(receive_id, &[])),
             pool: pool.cloned(),
             _queues: [requests.clone(), receives.clone()],
             _domain: domain.clone(),
@@ -130,14 +132,12 @@ impl QueuePair {
         segments: &[Segment],
         is_inline: bool,
     ) -> io::Result<()> {
-        let request = &mut self.request.0;
+        let request = &mut self.reused.0;
         request.wr_id = id;
-        request.send_flags = send_flags(flags);
+        let inline = u32::from(is_inline) * ibv_send_flags::IBV_SEND_INLINE.0;
+        request.send_flags = send_flags(flags) | inline;
         request.sg_list = segments.as_ptr().cast_mut().cast();
         request.num_sge = segments.len() as _;
-        if is_inline {
-            request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
-        }
         match work.operation {
             Operation::Send => request.opcode = IBV_WR_SEND,
             _ => aim(request, work),
@@ -181,10 +181,12 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    pub fn post_receive(&self, id: u64, segments: &[Segment]) -> io::Result<()> {
-        let (mut receive, mut refused) = (receive(id, segments), MaybeUninit::uninit());
+    pub fn post_receive(&mut self, segments: &[Segment]) -> io::Result<()> {
+        let (receive, mut refused) = (&mut self.reused.1, MaybeUninit::uninit());
+        receive.sg_list = segments.as_ptr().cast_mut().cast();
+        receive.num_sge = segments.len() as _;
         // SAFETY: the pair is alive, and the driver copies the receive and its list of segments.
-        check(unsafe { (self.post_receive)(self.handle.raw(), &mut receive, refused.as_mut_ptr()) })
+        check(unsafe { (self.post_receive)(self.handle.raw(), receive, refused.as_mut_ptr()) })
     }
 }
 

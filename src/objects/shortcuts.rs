@@ -1,0 +1,72 @@
+//! The usual posts, for the thread that the lock favours. `None` means that nothing has been done.
+
+use super::ep::EpState;
+use super::handle::Sighted;
+use super::{Handle, HandleKind};
+use crate::error::Result;
+use crate::transport::id::{EndpointId, QueueId};
+use crate::transport::open::Shortcuts;
+use crate::transport::work::{Segment, Work};
+
+/// The objects that have shortcuts, by their ids.
+pub trait Target: Sized {
+    const KIND: HandleKind;
+
+    /// Finds a live handle of this kind, if its IA takes the shortcuts of `T`.
+    ///
+    /// # Safety
+    /// This thread makes no other call on an IA before it has used the result.
+    #[inline(always)]
+    unsafe fn sight<T: Shortcuts>(handle: Handle) -> Option<Sighted<Self, T>> {
+        // SAFETY: the caller's promise.
+        unsafe { handle.sight(Self::KIND) }
+    }
+}
+
+impl Target for EndpointId {
+    const KIND: HandleKind = HandleKind::Ep;
+}
+
+impl Target for QueueId {
+    const KIND: HandleKind = HandleKind::Evd;
+}
+
+/// A send or a write of one segment, with no flag but `SUPPRESS`.
+#[inline(always)]
+pub fn request<T: Shortcuts>(
+    ep: Sighted<EndpointId, T>,
+    work: &Work,
+    segment: &Segment,
+) -> Option<Result<()>> {
+    let (mut locked, id) = ep.lock()?;
+    let (objects, transport) = locked.parts();
+    // SAFETY: the handle is live, and its object owns it.
+    let ep = unsafe { objects.endpoints.known(id) };
+    if ep.state != EpState::Connected {
+        return None;
+    }
+    let length = segment.length;
+    // SAFETY: a connected endpoint has been configured.
+    let posted = unsafe { transport.post_quickly(id, work, segment) }?;
+    Some(posted.map(|()| ep.counters.count(work.operation, length)))
+}
+
+/// A receive of one segment, with no flags.
+#[inline(always)]
+pub fn receive<T: Shortcuts>(
+    ep: Sighted<EndpointId, T>,
+    cookie: u64,
+    segment: &Segment,
+) -> Option<Result<()>> {
+    let (mut locked, id) = ep.lock()?;
+    let (objects, transport) = locked.parts();
+    // SAFETY: the handle is live, and its object owns it.
+    let ep = unsafe { objects.endpoints.known(id) };
+    if !ep.receives_routinely {
+        return None;
+    }
+    let length = segment.length;
+    // SAFETY: the transport has taken a receive of this endpoint before.
+    let posted = unsafe { transport.receive_quickly(id, cookie, segment) }?;
+    Some(posted.map(|()| ep.counters.count_posted_receive(length.into())))
+}
