@@ -154,6 +154,7 @@ pub fn dequeue_quickly<T: Shortcuts, R>(
             return conclude(Ok(find_nothing(locked.in_general(), id)));
         }
         Polled::Undecided => {
+            seldom();
             let id = evd.id;
             return conclude(dequeue_locked(locked.in_general(), id, receiver));
         }

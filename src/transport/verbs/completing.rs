@@ -129,13 +129,13 @@ impl Verbs {
     fn complete(&mut self, entry: &ibv_wc, timestamp: u64, to: &mut dyn Reporter) -> Option<()> {
         match Ticket::decode(entry.wr_id) {
             Ticket::Receive(id) => {
-                let receive = *self.connections.get_mut(id)?.receives.pop()?;
+                let receive = self.connections.get_mut(id)?.receives.pop()?;
                 self.report_receive(id, receive, entry, timestamp, to);
             }
             Ticket::Request(id, number) => {
                 // Those before it were silent, and so they succeeded.
                 let posted = &mut self.connections.get_mut(id)?.requests.posted;
-                let request = *posted.pop_through(number)?;
+                let request = posted.pop_through(number)?;
                 self.report_request(id, request, entry, timestamp, to);
             }
             Ticket::SharedReceive(queue, slot) => {

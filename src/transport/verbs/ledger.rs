@@ -60,22 +60,23 @@ impl<T: Copy> Ledger<T> {
     }
 
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<&mut T> {
+    pub fn pop(&mut self) -> Option<T> {
         self.pop_if(|_| true)
     }
 
     #[inline(always)]
-    pub fn pop_if(&mut self, is_wanted: impl FnOnce(&T) -> bool) -> Option<&mut T> {
+    pub fn pop_if(&mut self, is_wanted: impl FnOnce(&T) -> bool) -> Option<T> {
         let number = self.first;
-        if self.is_empty() || !is_wanted(self.slot(number)) {
+        if self.is_empty() {
             return None;
         }
+        let entry = Some(*self.slot(number)).filter(is_wanted)?;
         self.first = number.wrapping_add(1);
-        Some(self.slot(number))
+        Some(entry)
     }
 
     /// Takes the entry of that number, if it is there, and discards those before it.
-    pub fn pop_through(&mut self, number: u32) -> Option<&mut T> {
+    pub fn pop_through(&mut self, number: u32) -> Option<T> {
         if number.wrapping_sub(self.first) >= self.len() {
             return None;
         }
@@ -97,9 +98,9 @@ mod tests {
         assert_eq!(ledger.len(), 3);
         assert_eq!(ledger.pop_if(|value| *value != 10), None);
         assert_eq!(ledger.pop_through(1), None);
-        assert_eq!(ledger.pop_through(u32::MAX), Some(&mut 11));
+        assert_eq!(ledger.pop_through(u32::MAX), Some(11));
         assert_eq!(ledger.pop_through(u32::MAX), None);
-        assert_eq!(ledger.pop(), Some(&mut 12));
+        assert_eq!(ledger.pop(), Some(12));
         assert_eq!(ledger.pop(), None);
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::ffi::{CompletionQueue, Device, Notify};
 use crate::os::thread::defer_cancellation;
-use crate::transport::id::{IdMap, QueueId, SharedQueueId, ids};
+use crate::transport::id::{Id, IdMap, QueueId, SharedQueueId, ids};
 
 const LEAST_ENTRIES: u32 = 63;
 
@@ -100,7 +100,8 @@ pub struct Lease {
 
 pub struct Queues {
     pub all: IdMap<QueueKey, Queue>,
-    sole_rings: IdMap<QueueId, Arc<CompletionQueue>>,
+    /// By the callers' ids. Not an `IdMap`, whose box would be one more load.
+    sole_rings: Vec<Option<Arc<CompletionQueue>>>,
     device: Arc<Device>,
     most_entries: u32,
 }
@@ -111,7 +112,7 @@ impl Queues {
         all.insert(QueueKey::of(None), Queue::default());
         Self {
             all,
-            sole_rings: IdMap::default(),
+            sole_rings: Vec::new(),
             device: device.clone(),
             most_entries,
         }
@@ -177,16 +178,20 @@ impl Queues {
     /// The ring of a queue that has just one, with no timestamps.
     #[inline(always)]
     pub fn sole_ring(&self, queue: QueueId) -> Option<&CompletionQueue> {
-        self.sole_rings.get(queue).map(|ring| &**ring)
+        self.sole_rings.get(queue.index())?.as_deref()
     }
 
     fn note_rings(&mut self, key: QueueKey) {
-        let queue = &self.all[key];
-        match (key.queue(), &queue.rings[..], queue.clock_rate) {
-            (Some(id), [ring], None) => self.sole_rings.insert(id, ring.entries.clone()),
-            (Some(id), ..) => drop(self.sole_rings.remove(id)),
-            (None, ..) => {}
+        let (Some(id), queue) = (key.queue(), &self.all[key]) else {
+            return;
+        };
+        if self.sole_rings.len() <= id.index() {
+            self.sole_rings.resize(id.index() + 1, None);
         }
+        self.sole_rings[id.index()] = match (&queue.rings[..], queue.clock_rate) {
+            ([ring], None) => Some(ring.entries.clone()),
+            _ => None,
+        };
     }
 
     pub fn find(&self, key: QueueKey, identity: usize) -> Option<usize> {

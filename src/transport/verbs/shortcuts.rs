@@ -36,8 +36,7 @@ impl Shortcuts for Verbs {
         let connection = unsafe { self.connections.of_known(id) }?;
         let is_usual = connection.requests.has_room()
             && connection.last_source.covers(&self.memory.keys, segment)
-            && (connection.requests.goes_inline(work, segment.length)
-                || segment.length <= self.description.limits.message_size);
+            && segment.length <= self.description.limits.message_size;
         if !is_usual {
             return None;
         }
