@@ -45,10 +45,9 @@ pub fn request<T: Shortcuts>(
     if ep.state != EpState::Connected {
         return None;
     }
-    let length = segment.length;
+    let count = || ep.counters.count(work.operation, segment.length);
     // SAFETY: a connected endpoint has been configured.
-    let posted = unsafe { transport.post_quickly(id, work, segment) }?;
-    Some(posted.map(|()| ep.counters.count(work.operation, length)))
+    unsafe { transport.post_quickly(id, work, segment, count) }
 }
 
 /// A receive of one segment, with no flags.
@@ -65,8 +64,7 @@ pub fn receive<T: Shortcuts>(
     if !ep.receives_routinely {
         return None;
     }
-    let length = segment.length;
+    let count = || ep.counters.count_posted_receive(segment.length.into());
     // SAFETY: the transport has taken a receive of this endpoint before.
-    let posted = unsafe { transport.receive_quickly(id, cookie, segment) }?;
-    Some(posted.map(|()| ep.counters.count_posted_receive(length.into())))
+    unsafe { transport.receive_quickly(id, cookie, segment, count) }
 }

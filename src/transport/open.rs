@@ -20,7 +20,8 @@ pub enum Family {
 ///
 /// A post either does all that the `Transport` method would, or nothing, and gives `None`: then that
 /// is called. They report nothing and should neither allocate nor panic, so that they need few
-/// registers.
+/// registers. For the same reason a post calls `count` as soon as it has passed its checks, before
+/// a device can refuse it.
 pub trait Shortcuts {
     const FAMILY: Family;
 
@@ -35,6 +36,7 @@ pub trait Shortcuts {
         endpoint: EndpointId,
         work: &Work,
         segment: &Segment,
+        count: impl FnOnce(),
     ) -> Option<Result<()>>;
 
     /// `Transport::post_receive`, for one segment that is not quiet.
@@ -46,6 +48,7 @@ pub trait Shortcuts {
         endpoint: EndpointId,
         cookie: u64,
         segment: &Segment,
+        count: impl FnOnce(),
     ) -> Option<Result<()>>;
 
     /// `Transport::poll`, for a caller that takes the queue's next completion itself. The queue may

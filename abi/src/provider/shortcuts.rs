@@ -53,6 +53,12 @@ fn number(cookie: DAT_DTO_COOKIE) -> u64 {
     unsafe { cookie.as_64 }
 }
 
+/// One segment and no flags, in one test.
+#[inline(always)]
+fn is_single_and_plain(count: DAT_COUNT, flags: DAT_COMPLETION_FLAGS) -> bool {
+    (count.cast_unsigned() ^ 1) | flags == DAT_COMPLETION_DEFAULT_FLAG
+}
+
 #[inline(always)]
 fn flags_of(is_suppressed: bool) -> DAT_COMPLETION_FLAGS {
     if is_suppressed {
@@ -100,7 +106,7 @@ pub unsafe fn ep_post_send(
     cookie: DAT_DTO_COOKIE,
     flags: DAT_COMPLETION_FLAGS,
 ) -> Option<DAT_RETURN> {
-    if count == 1 && flags == DAT_COMPLETION_DEFAULT_FLAG {
+    if is_single_and_plain(count, flags) {
         on_its_transport!(send::<_, false>, ep, triplets, cookie)
     } else if count == 1 && flags == DAT_COMPLETION_SUPPRESS_FLAG {
         on_its_transport!(send::<_, true>, ep, triplets, cookie)
@@ -148,7 +154,7 @@ pub unsafe fn ep_post_rdma_write(
     remote: *const DAT_RMR_TRIPLET,
     flags: DAT_COMPLETION_FLAGS,
 ) -> Option<DAT_RETURN> {
-    if count == 1 && flags == DAT_COMPLETION_DEFAULT_FLAG {
+    if is_single_and_plain(count, flags) {
         on_its_transport!(write::<_, false>, ep, triplets, cookie, remote)
     } else if count == 1 && flags == DAT_COMPLETION_SUPPRESS_FLAG {
         on_its_transport!(write::<_, true>, ep, triplets, cookie, remote)
@@ -196,7 +202,7 @@ pub unsafe fn ep_post_recv(
     cookie: DAT_DTO_COOKIE,
     flags: DAT_COMPLETION_FLAGS,
 ) -> Option<DAT_RETURN> {
-    if count != 1 || flags != DAT_COMPLETION_DEFAULT_FLAG {
+    if !is_single_and_plain(count, flags) {
         return None;
     }
     on_its_transport!(receive, ep, triplets, cookie)

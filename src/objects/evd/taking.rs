@@ -103,6 +103,10 @@ fn is_unwaitable() -> Error {
 }
 
 #[inline(never)]
+fn out_of_line<R>(rest: impl FnOnce() -> R) -> R {
+    rest()
+}
+
 pub fn dequeue(handle: Handle, receiver: impl Receiver) -> Result<Found> {
     let (ia, id) = handle.lock(HandleKind::Evd)?;
     dequeue_locked(ia, id, receiver)
@@ -119,7 +123,7 @@ pub fn dequeue_quickly<T: Shortcuts, R>(
     let handle = evd.handle();
     let Some((mut locked, id)) = evd.lock() else {
         seldom();
-        return conclude(dequeue(handle, receiver));
+        return out_of_line(move || conclude(dequeue(handle, receiver)));
     };
     let (objects, transport) = locked.parts();
     // SAFETY: the handle is live, and its object owns it.
@@ -129,7 +133,7 @@ pub fn dequeue_quickly<T: Shortcuts, R>(
             evd.counters.count(EvdCounter::DequeueFound);
             return conclude(Ok(Found::Event));
         }
-        return conclude(dequeue_locked(locked.in_general(), id, receiver));
+        return out_of_line(move || conclude(dequeue_locked(locked.in_general(), id, receiver)));
     }
     let polled = transport.poll_quickly(id);
     if T::FAMILY == Family::Software && !matches!(polled, Polled::Undecided) {
@@ -151,12 +155,14 @@ pub fn dequeue_quickly<T: Shortcuts, R>(
         }
         Polled::Nothing | Polled::Moved => {
             let id = evd.id;
-            return conclude(Ok(find_nothing(locked.in_general(), id)));
+            return out_of_line(move || conclude(Ok(find_nothing(locked.in_general(), id))));
         }
         Polled::Undecided => {
             seldom();
             let id = evd.id;
-            return conclude(dequeue_locked(locked.in_general(), id, receiver));
+            return out_of_line(move || {
+                conclude(dequeue_locked(locked.in_general(), id, receiver))
+            });
         }
     }
     conclude(Ok(Found::Event))
@@ -186,7 +192,7 @@ fn dequeue_locked(mut ia: Locked, id: QueueId, receiver: impl Receiver) -> Resul
 }
 
 /// Ends a dequeue whose poll has left the EVD empty.
-#[inline(never)]
+#[inline(always)]
 fn find_nothing(mut ia: Locked, id: QueueId) -> Found {
     let evd = &mut ia.objects.evds[id];
     evd.counters.count(EvdCounter::DequeuePoll);

@@ -35,6 +35,7 @@ impl Shortcuts for Engine {
         id: EndpointId,
         work: &Work,
         segment: &Segment,
+        count: impl FnOnce(),
     ) -> Option<Result<()>> {
         // SAFETY: the caller's promise.
         let endpoint = unsafe { self.resources.endpoints.known(id) };
@@ -55,6 +56,7 @@ impl Shortcuts for Engine {
                 ..sent
             });
             connection.has_moved = true;
+            count();
             return Some(Ok(()));
         }
         None
@@ -66,6 +68,7 @@ impl Shortcuts for Engine {
         id: EndpointId,
         cookie: u64,
         segment: &Segment,
+        count: impl FnOnce(),
     ) -> Option<Result<()>> {
         let keys = &self.resources.regions.keys;
         // SAFETY: the caller's promise.
@@ -81,6 +84,7 @@ impl Shortcuts for Engine {
                 quiet: false,
                 buffers,
             });
+            count();
             return Some(Ok(()));
         }
         None

@@ -105,6 +105,7 @@ impl Verbs {
             return false;
         };
         let was = std::mem::replace(&mut connection.phase, Phase::Closing);
+        connection.review_routine();
         let is_marked = connection.mark_tail().is_ok();
         if let Some(cm_id) = connection.cm_id.take() {
             let tag = cm_id.tag();

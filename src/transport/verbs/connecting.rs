@@ -169,6 +169,7 @@ impl Verbs {
         {
             let is_active = matches!(connection.phase, Phase::Dialling);
             connection.phase = Phase::Open;
+            connection.review_routine();
             if let Some(cm_id) = &connection.cm_id {
                 self.poller.cancel_alarm(cm_id.tag() as u64);
             }

@@ -273,6 +273,8 @@ pub struct Connection {
     pub receive_room: u32,
     pub receive_capacity: u32,
     pub receive_lease: Lease,
+    /// Set only while it is open and that lease is not urgent.
+    pub receives_routinely: bool,
     /// Why it is to end, once the completions at hand have been reported.
     pub verdict: Option<(Ending, String)>,
     /// The first failure that was not a flush.
@@ -299,6 +301,12 @@ impl Connection {
     #[inline(always)]
     pub fn next_ticket(&self) -> u64 {
         self.first_ticket | u64::from(self.requests.posted.next_number()) << 32
+    }
+
+    /// Follows a change of the phase, or of the receives' urgency.
+    pub fn review_routine(&mut self) {
+        self.receives_routinely =
+            matches!(self.phase, Phase::Open) && !self.receive_lease.is_urgent;
     }
 
     pub fn take_pair(&mut self) -> Option<QueuePair> {

@@ -91,6 +91,7 @@ impl Verbs {
             receive_room: 0,
             receive_capacity: receives,
             receive_lease,
+            receives_routinely: false,
             verdict: None,
             failure: None,
             draws_on_pool: false,

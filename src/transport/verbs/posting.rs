@@ -41,7 +41,7 @@ impl Verbs {
             && matches!(work.operation, Operation::Send | Operation::Write)
             && self.connections[id].is_some()
             // SAFETY: an endpoint with a connection has been configured.
-            && let Some(posted) = unsafe { self.post_quickly(id, work, segment) }
+            && let Some(posted) = unsafe { self.post_quickly(id, work, segment, || ()) }
         {
             return posted.map(|()| segment.length);
         }
@@ -140,7 +140,7 @@ impl Verbs {
             && !receive.quiet
             && self.connections[id].is_some()
             // SAFETY: an endpoint with a connection has been configured.
-            && let Some(posted) = unsafe { self.receive_quickly(id, receive.cookie, segment) }
+            && let Some(posted) = unsafe { self.receive_quickly(id, receive.cookie, segment, || ()) }
         {
             return posted.map(|()| segment.length.into());
         }
@@ -250,6 +250,7 @@ impl Verbs {
         self.queues.set_urgent(&mut connection.request_lease, waits);
         self.queues
             .set_urgent(&mut connection.receive_lease, !held_receives.is_empty());
+        connection.review_routine();
         match fed {
             Err(error) => self.condemn(
                 id,

@@ -5,7 +5,7 @@ use rdma_sys::ibv_wc_status::IBV_WC_SUCCESS;
 
 use super::Verbs;
 use super::completing::WITH_WORD;
-use super::endpoint::{Phase, Receive, Ticket};
+use super::endpoint::{Receive, Ticket};
 use super::ffi::Batch;
 use super::posting::refused;
 use crate::error::Result;
@@ -31,18 +31,20 @@ impl Shortcuts for Verbs {
         id: EndpointId,
         work: &Work,
         segment: &Segment,
+        count: impl FnOnce(),
     ) -> Option<Result<()>> {
         // SAFETY: the caller's promise.
         let connection = unsafe { self.connections.of_known(id) }?;
+        let length = segment.length;
         let is_usual = connection.requests.has_room()
             && connection.last_source.covers(&self.memory.keys, segment)
-            && segment.length <= self.description.limits.message_size;
+            && length <= self.description.limits.message_size;
         if !is_usual {
             return None;
         }
+        count();
         // SAFETY: there is room, and the segment was just found registered.
-        let posted =
-            unsafe { connection.submit(work, std::slice::from_ref(segment), segment.length) };
+        let posted = unsafe { connection.submit(work, std::slice::from_ref(segment), length) };
         Some(posted.map_err(refused))
     }
 
@@ -52,6 +54,7 @@ impl Shortcuts for Verbs {
         id: EndpointId,
         cookie: u64,
         segment: &Segment,
+        count: impl FnOnce(),
     ) -> Option<Result<()>> {
         // SAFETY: the caller's promise.
         let connection = unsafe { self.connections.of_known(id) }?;
@@ -60,6 +63,7 @@ impl Shortcuts for Verbs {
         if !is_usual {
             return None;
         }
+        count();
         let receive = Receive {
             cookie,
             quiet: false,
@@ -96,8 +100,9 @@ impl Verbs {
         }
         match Ticket::decode(entry.wr_id) {
             Ticket::Receive(endpoint) if entry.wc_flags & WITH_WORD == 0 => {
-                let connection = self.connections.get_mut(endpoint)?;
-                if !matches!(connection.phase, Phase::Open) || connection.receive_lease.is_urgent {
+                // SAFETY: the driver gives back the ticket that it was given.
+                let connection = unsafe { self.connections.of_known(endpoint) }?;
+                if !connection.receives_routinely {
                     return None;
                 }
                 let receive = connection.receives.pop_if(|receive| !receive.quiet)?;
@@ -108,7 +113,8 @@ impl Verbs {
                 }))
             }
             Ticket::Request(endpoint, number) => {
-                let connection = self.connections.get_mut(endpoint)?;
+                // SAFETY: the driver gives back the ticket that it was given.
+                let connection = unsafe { self.connections.of_known(endpoint) }?;
                 let posted = &mut connection.requests.posted;
                 if posted.first_number() != number || connection.request_lease.is_urgent {
                     return None;
