@@ -18,7 +18,7 @@ use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
 use super::adapter::{Adapter, Locked, LockedAs};
 use crate::error::{Detail, Error, Kind, Result};
 use crate::os::fork;
-use crate::transport::id::Id;
+use crate::transport::id::{EndpointId, Id, QueueId};
 use crate::transport::open::{Family, Shortcuts};
 
 /// Address space for this many handles is reserved, and made usable a step at a time.
@@ -240,21 +240,15 @@ impl Handle {
         }
     }
 
-    /// Finds a live handle of an IA that takes the shortcuts of `T`.
+    /// Reads the handle's slot without the lock.
     ///
     /// # Safety
-    /// `I` is the id of `kind`. This thread takes no IA's lock before it has used the result.
+    /// This thread makes no other call on an IA until it has done with the result.
     #[inline(always)]
-    pub(super) unsafe fn sight<I, T: Shortcuts>(self, kind: HandleKind) -> Option<Sighted<I, T>> {
+    pub unsafe fn glimpse(self) -> Option<Glimpse> {
         let slot = self.slot()?;
-        let tags = kind.tag() + family_tag(T::FAMILY);
-        let adapter = slot.owner.load(Acquire).wrapping_sub(tags);
-        (adapter & TAG_BITS == 0).then(|| Sighted {
-            slot,
-            // SAFETY: with tags, the rest is from a `&'static Adapter`.
-            adapter: unsafe { (adapter as *const Adapter).as_ref().unwrap_unchecked() },
-            stays_on_its_thread: PhantomData,
-        })
+        let owner = slot.owner.load(Acquire);
+        Some(Glimpse { slot, owner })
     }
 
     pub(super) fn lock_ia(self) -> Result<Locked> {
@@ -300,6 +294,42 @@ impl Handle {
             Some(None) => format!("{self:?} has been freed, or was inherited through fork"),
             Some(Some(kind)) => format!("{self:?} is a live {}", kind.name()),
         }
+    }
+}
+
+/// The ids of the objects that have shortcuts.
+pub trait HasShortcuts: Id {
+    const KIND: HandleKind;
+}
+
+impl HasShortcuts for EndpointId {
+    const KIND: HandleKind = HandleKind::Ep;
+}
+
+impl HasShortcuts for QueueId {
+    const KIND: HandleKind = HandleKind::Evd;
+}
+
+/// What a slot said a moment ago.
+#[derive(Clone, Copy)]
+pub struct Glimpse {
+    slot: &'static Slot,
+    owner: usize,
+}
+
+impl Glimpse {
+    /// `None` unless it was a live `I` of an IA that takes the shortcuts of `T`.
+    #[inline(always)]
+    pub fn of<I: HasShortcuts, T: Shortcuts>(self) -> Option<Sighted<I, T>> {
+        let adapter = self
+            .owner
+            .wrapping_sub(I::KIND.tag() + family_tag(T::FAMILY));
+        (adapter & TAG_BITS == 0).then(|| Sighted {
+            slot: self.slot,
+            // SAFETY: with tags, the rest is from a `&'static Adapter`.
+            adapter: unsafe { (adapter as *const Adapter).as_ref().unwrap_unchecked() },
+            stays_on_its_thread: PhantomData,
+        })
     }
 }
 

@@ -2,34 +2,10 @@
 
 use super::ep::EpState;
 use super::handle::Sighted;
-use super::{Handle, HandleKind};
 use crate::error::Result;
-use crate::transport::id::{EndpointId, QueueId};
+use crate::transport::id::EndpointId;
 use crate::transport::open::Shortcuts;
 use crate::transport::work::{Segment, Work};
-
-/// The objects that have shortcuts, by their ids.
-pub trait Target: Sized {
-    const KIND: HandleKind;
-
-    /// Finds a live handle of this kind, if its IA takes the shortcuts of `T`.
-    ///
-    /// # Safety
-    /// This thread makes no other call on an IA before it has used the result.
-    #[inline(always)]
-    unsafe fn sight<T: Shortcuts>(handle: Handle) -> Option<Sighted<Self, T>> {
-        // SAFETY: the caller's promise.
-        unsafe { handle.sight(Self::KIND) }
-    }
-}
-
-impl Target for EndpointId {
-    const KIND: HandleKind = HandleKind::Ep;
-}
-
-impl Target for QueueId {
-    const KIND: HandleKind = HandleKind::Evd;
-}
 
 /// A send or a write of one segment, with no flag but `SUPPRESS`.
 #[inline(always)]

@@ -78,6 +78,19 @@ impl<T> Fifo<T> {
         Some(value)
     }
 
+    /// Drops values from the front for as long as `is_done` says so.
+    #[inline(always)]
+    pub fn discard_while(&mut self, is_done: impl Fn(&T) -> bool) {
+        let (mut head, mask) = (self.head, self.slots.len().wrapping_sub(1));
+        while let Some(slot) = self.slots.get_mut(head & mask)
+            && slot.as_ref().is_some_and(&is_done)
+        {
+            *slot = None;
+            head = head.wrapping_add(1);
+        }
+        self.head = head;
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         let (wrapped, first) = self
             .slots
@@ -123,6 +136,10 @@ mod tests {
                 if is_push {
                     fifo.push_back(value);
                     model.push_back(value);
+                } else if value % 5 == 0 {
+                    let is_done = |it: &usize| it % 4 != 0;
+                    fifo.discard_while(is_done);
+                    model.drain(..model.iter().take_while(|it| is_done(it)).count());
                 } else {
                     prop_assert_eq!(fifo.pop_front(), model.pop_front());
                 }

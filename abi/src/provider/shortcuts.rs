@@ -4,8 +4,7 @@
 //! has its own copy, reached by a jump, so that neither saves registers for the other.
 
 use udapl::objects::handle::Sighted;
-use udapl::objects::shortcuts::{self, Target};
-use udapl::objects::{Handle, evd};
+use udapl::objects::{Handle, evd, shortcuts};
 use udapl::transport::id::{EndpointId, QueueId};
 use udapl::transport::open::{self, Family, Shortcuts};
 use udapl::transport::work::{Operation, Segment, Work, WorkFlags};
@@ -71,14 +70,14 @@ fn flags_of(is_suppressed: bool) -> DAT_COMPLETION_FLAGS {
 /// Runs the copy of `$body` for the transport of the handle's IA, if it has one.
 macro_rules! on_its_transport {
     ($body:expr, $handle:expr $(, $arg:expr)*) => {{
-        let handle = Handle::from_pointer($handle);
-        // SAFETY: the sighting is used at once. The arguments are the caller's.
+        // SAFETY: the glimpse is used at once. The arguments are the caller's.
         unsafe {
+            let glimpse = Handle::from_pointer($handle).glimpse()?;
             #[cfg(feature = "verbs")]
-            if let Some(sighted) = Target::sight::<open::Verbs>(handle) {
+            if let Some(sighted) = glimpse.of::<_, open::Verbs>() {
                 return Some($body(sighted $(, $arg)*));
             }
-            Some($body(Target::sight::<open::Engine>(handle)? $(, $arg)*))
+            Some($body(glimpse.of::<_, open::Engine>()? $(, $arg)*))
         }
     }};
 }

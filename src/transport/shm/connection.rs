@@ -198,6 +198,22 @@ impl Connection {
         Ok(heard || moved)
     }
 
+    /// Apart, as is the next, so that an empty poll saves no registers for this.
+    #[inline(never)]
+    fn glance_at_stream(&mut self, port: &mut QuickPort<'_>) -> Glance {
+        match open(&mut self.channel).take_from_stream(port) {
+            Some(cookie) => Glance::Received(cookie),
+            None => self.glance_in_full(port),
+        }
+    }
+
+    #[inline(never)]
+    fn glance_in_full(&mut self, port: &mut QuickPort<'_>) -> Glance {
+        let glance = open(&mut self.channel).glance(port);
+        self.spread_news();
+        glance
+    }
+
     #[inline(always)]
     fn chooses_ring(&mut self) -> bool {
         let is_chosen = self.route.distrust == 0
@@ -224,6 +240,15 @@ impl Connection {
         self.may_await_peer |= !work.flags.contains(WorkFlags::SUPPRESS);
         self.spread_news();
         NonZeroU64::new(mark)
+    }
+
+    #[inline(always)]
+    fn push_quickly(&mut self, work: Work, payload: Source<'_>) -> Option<NonZeroU64> {
+        if payload.length() <= INLINE_BYTES {
+            self.push_whole(&work, payload)
+        } else {
+            self.push_whole_in_bulk(&{ work }, payload)
+        }
     }
 
     /// Apart, so that the inline case needs few registers.
@@ -373,14 +398,24 @@ impl Link for Connection {
         };
     }
 
-    fn send_quickly(&mut self, work: &Work, payload: Source<'_>) -> Option<NonZeroU64> {
-        if work.operation == Operation::Write && !self.chooses_ring() {
-            None
-        } else if payload.length() <= INLINE_BYTES {
-            self.push_whole(work, payload)
-        } else {
-            self.push_whole_in_bulk(work, payload)
-        }
+    fn send_quickly(&mut self, flags: WorkFlags, payload: Source<'_>) -> Option<NonZeroU64> {
+        let work = Work {
+            flags: flags & WorkFlags::SUPPRESS,
+            ..Work::default()
+        };
+        self.push_quickly(work, payload)
+    }
+
+    fn write_quickly(&mut self, work: &Work, payload: Source<'_>) -> Option<NonZeroU64> {
+        let work = Work {
+            operation: Operation::Write,
+            flags: work.flags & WorkFlags::SUPPRESS,
+            remote_key: work.remote_key,
+            remote_address: work.remote_address,
+            ..Work::default()
+        };
+        self.chooses_ring()
+            .then(|| self.push_quickly(work, payload))?
     }
 
     fn send_at_once(
@@ -439,9 +474,11 @@ impl Link for Connection {
             return Glance::Undecided;
         }
         debug_assert!(port.has_only_silent_requests());
-        let glance = open(&mut self.channel).glance(port);
-        self.spread_news();
-        glance
+        if self.channel.as_ref().is_some_and(Channel::is_in_stream) {
+            self.glance_at_stream(port)
+        } else {
+            self.glance_in_full(port)
+        }
     }
 
     fn progress(&mut self, port: &mut Port<'_>) -> Flow<bool> {

@@ -13,10 +13,8 @@ pub enum Glance {
     /// `progress` would have done nothing.
     Idle,
     Wrote,
-    Received {
-        cookie: u64,
-        length: u32,
-    },
+    /// With the receive's cookie. The port has the length, so that this fits two registers.
+    Received(u64),
     /// Nothing that `progress` will not make good.
     Undecided,
 }
@@ -27,6 +25,8 @@ pub struct QuickPort<'a> {
     pub(super) keys: &'a KeyTable,
     /// Whether the caller can take the completion of a receive.
     pub(super) may_receive: bool,
+    /// Of the last send that it landed.
+    pub(super) received_length: u32,
 }
 
 impl QuickPort<'_> {
@@ -41,6 +41,7 @@ impl QuickPort<'_> {
             return None;
         }
         let cookie = endpoint.receives.pop_front()?.cookie;
+        self.received_length = message.length() as u32;
         // SAFETY: the segment is registered for writing, and is long enough.
         unsafe { Target::new(room.address as _, message.length()) }.land_from(message);
         Some(cookie)
@@ -74,13 +75,7 @@ impl QuickPort<'_> {
     pub fn acknowledge_silently(&mut self, mark: u64) {
         let requests = &mut self.endpoint.requests;
         requests.acknowledged = requests.acknowledged.max(mark);
-        while requests
-            .sent
-            .front()
-            .is_some_and(|oldest| oldest.mark <= mark)
-        {
-            requests.sent.pop_front();
-        }
+        requests.sent.discard_while(|oldest| oldest.mark <= mark);
     }
 }
 
@@ -102,16 +97,19 @@ impl Engine {
             endpoint,
             keys: &self.resources.regions.keys,
             may_receive,
+            received_length: 0,
         };
-        let polled = match connection.link.glance(&mut port) {
-            Glance::Idle => return Some(Polled::Nothing),
-            Glance::Undecided => return None,
-            Glance::Wrote => Polled::Moved,
-            Glance::Received { cookie, length } => Polled::Received(Success {
+        let glance = connection.link.glance(&mut port);
+        let polled = if let Glance::Received(cookie) = glance {
+            Polled::Received(Success {
                 endpoint: id,
                 cookie,
-                length,
-            }),
+                length: port.received_length,
+            })
+        } else if let Glance::Wrote = glance {
+            Polled::Moved
+        } else {
+            return matches!(glance, Glance::Idle).then_some(Polled::Nothing);
         };
         connection.has_moved = true;
         Some(polled)

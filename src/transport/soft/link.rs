@@ -14,7 +14,7 @@ use super::port::Port;
 use crate::error::{Error, Result};
 use crate::os::fork::Private;
 use crate::os::poller::Interest;
-use crate::transport::work::{Status, Work};
+use crate::transport::work::{Status, Work, WorkFlags};
 use crate::transport::{Dial, Ending, Outflow, Refusal};
 
 /// Why a link can go no further. The engine then calls [`Link::close`].
@@ -149,8 +149,12 @@ pub trait Link: Send {
         port: &mut Port<'_>,
     ) -> Option<u64>;
     /// The same for an awake link that has nothing to look up or report, and gives a mark that is
-    /// not yet acknowledged. Asked first, for a plain send or write.
-    fn send_quickly(&mut self, _work: &Work, _payload: Source<'_>) -> Option<NonZeroU64> {
+    /// not yet acknowledged. Asked first, for a send with no flag but `SUPPRESS`.
+    fn send_quickly(&mut self, _flags: WorkFlags, _payload: Source<'_>) -> Option<NonZeroU64> {
+        None
+    }
+    /// Likewise for a write.
+    fn write_quickly(&mut self, _work: &Work, _payload: Source<'_>) -> Option<NonZeroU64> {
         None
     }
     /// Whether the link can tell at a glance that `progress` would do nothing.

@@ -230,6 +230,7 @@ impl Port<'_> {
             endpoint: self.endpoint,
             keys: &self.regions.keys,
             may_receive: true,
+            received_length: 0,
         }
     }
 

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::transport::id::{EndpointId, QueueId, SharedQueueId};
 use crate::transport::open::{Family, Open, Polled, Shortcuts};
 use crate::transport::work::{
-    Completion, Segment, Status, Work, WorkFlags, queue_full, request_length,
+    Completion, Operation, Segment, Status, Work, WorkFlags, queue_full, request_length,
 };
 use crate::transport::{Binding, Reporter};
 
@@ -48,7 +48,10 @@ impl Shortcuts for Engine {
             && connection.is_awake
             // SAFETY: the segment was just found registered.
             && let payload = unsafe { Source::new(segment.address as _, segment.length as usize) }
-            && let Some(mark) = connection.link.send_quickly(work, payload)
+            && let Some(mark) = match work.operation {
+                Operation::Send => connection.link.send_quickly(work.flags, payload),
+                _ => connection.link.write_quickly(work, payload),
+            }
         {
             let sent = Sent::new(work, segment.length, mark.get());
             requests.await_outcome(Sent {

@@ -120,14 +120,16 @@ impl Requests {
     /// Completes, in order, what has been acknowledged and needs no answer.
     #[inline(always)]
     pub fn retire(&mut self, endpoint: EndpointId, to: &mut dyn Reporter) {
-        while let Some(oldest) = self.sent.front()
-            && oldest.mark <= self.acknowledged
-            && !oldest.awaits_response
-        {
-            if oldest.is_signalled() {
-                self.signalled -= 1;
-                oldest.report(endpoint, to);
-            }
+        let acknowledged = self.acknowledged;
+        let is_over = |it: &Sent| it.mark <= acknowledged && !it.awaits_response;
+        loop {
+            self.sent
+                .discard_while(|it| is_over(it) && !it.is_signalled());
+            let Some(oldest) = self.sent.front().filter(|it| is_over(it)) else {
+                return;
+            };
+            self.signalled -= 1;
+            oldest.report(endpoint, to);
             self.sent.pop_front();
         }
     }

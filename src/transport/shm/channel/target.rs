@@ -83,6 +83,31 @@ impl Channel {
         }
     }
 
+    #[inline(always)]
+    pub fn is_in_stream(&self) -> bool {
+        !self.was_idle
+    }
+
+    /// Takes a short send from the middle of a stream, which acknowledges nothing and makes no news.
+    /// Gives the receive's cookie.
+    #[inline(always)]
+    pub fn take_from_stream(&mut self, port: &mut QuickPort<'_>) -> Option<u64> {
+        let slots = &self.region.theirs().requests;
+        let header = self.requests_in.peek(slots)?;
+        let untold = self.untold + SLOT_COST + header.length as usize;
+        if (header.kind, header.flags) != (SEND, 0)
+            || header.length as usize > INLINE_BYTES
+            || untold >= TELL_AFTER
+        {
+            return None;
+        }
+        let cookie = port.receive(self.plain_payload(&header)?)?;
+        self.requests_in.advance();
+        self.untold = untold;
+        prefetch_for_reading(self.requests_in.slot(slots, PREFETCH_SLOTS));
+        Some(cookie)
+    }
+
     /// Takes one plain message, when none of our requests needs a report.
     #[inline(always)]
     pub fn glance(&mut self, port: &mut QuickPort<'_>) -> Glance {
@@ -99,10 +124,7 @@ impl Channel {
         };
         let glance = match header.kind {
             SEND => match port.receive(data) {
-                Some(cookie) => Glance::Received {
-                    cookie,
-                    length: header.length,
-                },
+                Some(cookie) => Glance::Received(cookie),
                 None => return Glance::Undecided,
             },
             // A stream of writes is left to be taken in batches: the caller may not poll for each.
