@@ -58,6 +58,8 @@ pub struct Progress {
     empty_polls: u32,
     /// The transport has been told to expect polling.
     is_attended: bool,
+    /// When the count of polls last reached a multiple of `POLLING` without that.
+    pace_taken: Instant,
     is_software: bool,
     spin: Duration,
     leader: Option<Arc<Parking>>,
@@ -85,6 +87,7 @@ impl Progress {
         Ok(Self {
             empty_polls: 0,
             is_attended: false,
+            pace_taken: Instant::now(),
             is_software,
             spin: Duration::from_micros(
                 settings::SPIN_US.number().unwrap_or(0).min(u32::MAX.into()),
@@ -164,9 +167,23 @@ impl State {
     #[inline(always)]
     pub fn poll(&mut self, queue: Option<QueueId>) {
         let moved = self.transport.poll(queue, &mut self.objects);
-        self.objects
-            .progress
-            .count_poll(self.objects.issuer.adapter, moved);
+        let (progress, adapter) = (&mut self.objects.progress, self.objects.issuer.adapter);
+        progress.count_poll(adapter, moved);
+        if progress.is_software
+            && adapter.polls.load(Relaxed).is_multiple_of(POLLING)
+            && !progress.is_attended
+        {
+            self.attend_if_brisk();
+        }
+    }
+
+    /// A program whose every poll finds something is polling too, if its polls come often.
+    #[inline(never)]
+    fn attend_if_brisk(&mut self) {
+        let now = Instant::now();
+        if now - std::mem::replace(&mut self.objects.progress.pace_taken, now) < TICK {
+            self.attend();
+        }
     }
 
     fn attend(&mut self) {
