@@ -164,8 +164,13 @@ impl Link for TcpLink {
     }
 
     fn progress(&mut self, port: &mut Port<'_>) -> Flow<bool> {
+        let is_awake = self.is_awake;
         let (stream, wire) = self.open()?;
-        stream.progress(wire, port)
+        if is_awake {
+            stream.poll(wire, port, Instant::now)
+        } else {
+            stream.progress(wire, port)
+        }
     }
 
     fn on_ready(&mut self, port: &mut Port<'_>) -> Flow<()> {

@@ -9,6 +9,7 @@ mod frame;
 #[cfg(any(test, fuzzing))]
 mod fuzzing;
 mod inbox;
+mod inflow;
 mod link;
 mod note;
 mod outbox;

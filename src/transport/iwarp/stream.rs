@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::burst::Burst;
+use super::inflow::Inflow;
 use super::note::Note;
 use super::outbox::Outbox;
 use super::receiver::Receiver;
@@ -29,6 +30,7 @@ pub struct Stream {
     sender: Sender,
     receiver: Receiver,
     burst: Burst,
+    inflow: Inflow,
     watchdog: Watchdog,
     /// Since when nothing has been read, and how much had been consumed then.
     held_up: Option<(Instant, u64)>,
@@ -40,6 +42,7 @@ impl Stream {
             sender: Sender::new(terms, max_payload),
             receiver: Receiver::new(terms.has_crc),
             burst: Burst::default(),
+            inflow: Inflow::default(),
             watchdog: Watchdog::new(timeout),
             held_up: None,
         }
@@ -70,6 +73,7 @@ impl Stream {
         port: &mut Port<'_>,
         clock: impl Fn() -> Instant,
     ) -> Option<u64> {
+        self.inflow.restart(self.receiver.consumed());
         if !self.sender.put_small(work, payload) {
             return None;
         }
@@ -83,6 +87,7 @@ impl Stream {
     }
 
     pub fn transmit(&mut self, wire: &mut impl Wire, port: &mut Port<'_>) -> Flow<()> {
+        self.inflow.restart(self.receiver.consumed());
         if !self.sender.wants_room() {
             self.burst.end();
             self.sender.pump(wire, port)?;
@@ -95,6 +100,24 @@ impl Stream {
         self.burst.end();
         let received = self.receiver.pump(wire, port, &mut self.sender)?;
         Ok(self.sender.pump(wire, port)? || received)
+    }
+
+    /// `progress`, for a caller who will be back at once.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        wire: &mut impl Wire,
+        port: &mut Port<'_>,
+        clock: impl Fn() -> Instant,
+    ) -> Flow<bool> {
+        if self.inflow.is_paused(&clock) {
+            return Ok(false);
+        }
+        let moved = self.progress(wire, port)?;
+        if !moved && self.receiver.awaits_rest() && !self.sender.wants_room() {
+            self.inflow.ran_dry(self.receiver.consumed(), clock);
+        }
+        Ok(moved)
     }
 
     pub fn outflow(&mut self, wire: &mut impl Wire, port: &mut Port<'_>) -> Flow<Outflow> {
