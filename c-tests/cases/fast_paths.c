@@ -21,7 +21,7 @@ static void polled_round(Pair pair, uint64_t seed)
     HOLDS(pair.b->bytes, 16, seed);
 }
 
-/* After about a thousand calls in a row a thread owns the adapter, and its last key is cached. */
+/* After at most about a thousand calls in a row a thread owns the adapter, and its last key is cached. */
 enum { WARM_ROUNDS = 20 };
 static Pair warm(Pair pair)
 {
@@ -51,6 +51,68 @@ CASE(warm_posts_still_check_their_segments)
         end->near = region_over(end->node, end->bytes, DEFAULT_SIZE, PRIV_EVERYTHING);
         pair.a->far = pair.b->near;
     }
+}
+
+CASE(warm_calls_still_check_their_handles_and_pointers)
+{
+    Pair pair = pair_new();
+    End *a = pair.a, freed = *end_new(a->node), mistaken = *a;
+    DAT_EVD_HANDLE freed_evd = evd_new(a->node, 8, DAT_EVD_DTO_FLAG);
+    DAT_RMR_TRIPLET remote = remote_part(&a->far, 0, 8);
+    DAT_LMR_TRIPLET local = local_part(&a->near, 0, 8);
+    DAT_EVENT event;
+    OK(dat_ep_free(freed.ep));
+    OK(dat_evd_free(freed_evd));
+    mistaken.ep = a->requests;
+    warm(pair);
+    for (Operation operation = SEND; operation <= RECEIVE; operation++) {
+        trying("a %s", operation_names[operation]);
+        FAILS(post(&freed, operation, 0, 8, 9), DAT_INVALID_HANDLE);
+        FAILS(post(&mistaken, operation, 0, 8, 9), DAT_INVALID_HANDLE);
+        FAILS(post_segments(a, operation, 1, NULL, &remote, 9, 0), DAT_INVALID_PARAMETER);
+    }
+    FAILS(post_segments(a, WRITE, 1, &local, NULL, 9, 0), DAT_INVALID_PARAMETER);
+    FAILS(dat_evd_dequeue(freed_evd, &event), DAT_INVALID_HANDLE);
+    FAILS(dat_evd_dequeue(a->ep, &event), DAT_INVALID_HANDLE);
+    FAILS(dat_evd_dequeue(a->requests, NULL), DAT_INVALID_PARAMETER);
+    polled_round(pair, 99);
+}
+
+/* Bursts of short sends at odd places. The last burst meets a receive that is one byte too short. */
+CASE(warm_stream_keeps_each_message_in_its_receive)
+{
+    enum { BURST = 150, BURSTS = 8, STRIDE = 67, LONGEST = 40, MISFIT = 20 };
+    Pair pair = pair_new(.depth = BURST, .evd_length = 2 * BURST);
+    End *a = pair.a, *b = pair.b;
+    uint64_t random = settings.seed;
+    for (int burst = 1; burst <= BURSTS; burst++) {
+        int whole = burst < BURSTS ? BURST : MISFIT, count = MIN(whole + 1, BURST);
+        size_t sizes[BURST];
+        warm(pair);
+        memset(b->bytes, 0, BURST * STRIDE);
+        for (int i = 0; i < count; i++) {
+            sizes[i] = i == whole ? 9 : random_below(&random, LONGEST + 1);
+            pattern_fill(a->bytes + i * STRIDE, sizes[i], burst * BURST + i);
+            OK(post(b, RECEIVE, i * STRIDE, i == whole ? 8 : LONGEST, i));
+        }
+        for (int i = 0; i < count; i++)
+            OK(post_flagged(a, SEND, i * STRIDE, sizes[i], i, i == count - 1 ? 0 : DAT_COMPLETION_SUPPRESS_FLAG));
+        for (int i = 0; i < count; i++) {
+            trying("message %d of burst %d", i, burst);
+            Completion done = poll_event(b->receives).event_data.dto_completion_event_data;
+            size_t touched = i == whole ? 8 : sizes[i];
+            EQUAL(done.user_cookie.as_64, i);
+            EQUAL(done.status == DAT_DTO_SUCCESS, i != whole);
+            ALL_BYTES(b->bytes + i * STRIDE + touched, STRIDE - touched, 0);
+            if (i != whole) {
+                EQUAL(done.transfered_length, sizes[i]);
+                HOLDS(b->bytes + i * STRIDE, sizes[i], burst * BURST + i);
+            }
+        }
+        if (whole == BURST)
+            expect_polled(a->requests, BURST - 1);
+    }
+    expect_ended(b);
 }
 
 CASE(warm_key_gains_no_privilege_or_zone)
@@ -110,6 +172,12 @@ CASE(warm_posts_are_counted)
     EQUAL(sender[DCNT_EP_POST_WRITE_DATA], WARM_ROUNDS * 8);
     EQUAL(receiver[DCNT_EP_POST_RECV], WARM_ROUNDS);
     EQUAL(receiver[DCNT_EP_RECV_DATA], WARM_ROUNDS * 8);
+    DAT_UINT64 evd[DCNT_EVD_ALL_COUNTERS];
+    OK(dat_ib_query_counters(pair.b->receives, DCNT_EVD_ALL_COUNTERS, evd, 0));
+    EQUAL(evd[DCNT_EVD_DEQUEUE_FOUND], WARM_ROUNDS);
+    EQUAL(evd[DCNT_EVD_DEQUEUE], WARM_ROUNDS + evd[DCNT_EVD_DEQUEUE_NOT_FOUND]);
+    AT_MOST(evd[DCNT_EVD_DEQUEUE_NOT_FOUND], evd[DCNT_EVD_DEQUEUE_POLL]);
+    AT_MOST(evd[DCNT_EVD_DEQUEUE_POLL], evd[DCNT_EVD_DEQUEUE]);
 }
 #endif
 

@@ -137,7 +137,7 @@ mod tests {
                     fifo.push_back(value);
                     model.push_back(value);
                 } else if value % 5 == 0 {
-                    let is_done = |it: &usize| it % 4 != 0;
+                    let is_done = |it: &usize| !it.is_multiple_of(4);
                     fifo.discard_while(is_done);
                     model.drain(..model.iter().take_while(|it| is_done(it)).count());
                 } else {
