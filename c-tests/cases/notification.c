@@ -222,6 +222,47 @@ CASE(cno_agents_play_ping_pong_unattended)
     peer_finish(&peer);
 }
 
+static atomic_int polls_to_make;
+static atomic_bool has_polled, may_return;
+
+static void poll_and_stay(DAT_PVOID end, DAT_EVD_HANDLE evd)
+{
+    if (!evd)
+        return;
+    for (int i = 0; i < polls_to_make; i++)
+        expect_empty(((End *)end)->requests);
+    has_polled = true;
+    EVENTUALLY(may_return);
+    has_polled = false;
+}
+
+CASE(waiter_gets_its_message_while_an_agent_polls_and_stays)
+{
+    Pair pair = pair_new();
+    DAT_CNO_HANDLE cno;
+    OK(dat_cno_create(pair.b->node->ia, (DAT_OS_WAIT_PROXY_AGENT){pair.b, poll_and_stay}, &cno));
+    DAT_EVD_HANDLE evd = notifying_evd(pair.b->node, cno);
+    /* Enough to count as polling, and then enough to look at the descriptors too. */
+    for (polls_to_make = 50; polls_to_make <= 5000; polls_to_make *= 10) {
+        Waiter waiter;
+        trying("%d polls", polls_to_make);
+        expect_working(pair.a, pair.b);
+        OK(post(pair.b, RECEIVE, 0, 8, 7));
+        waiter_start(&waiter, pair.b->receives, 1);
+        may_return = false;
+        OK(post_software(evd, 1));
+        EVENTUALLY(has_polled);
+        pattern_fill(pair.a->bytes, 8, polls_to_make);
+        OK(post(pair.a, SEND, 0, 8, 8));
+        OK(waiter_result(&waiter));
+        HOLDS(pair.b->bytes, 8, polls_to_make);
+        may_return = true;
+        EVENTUALLY(!has_polled);
+        expect_software(evd, 1);
+        expect_done(pair.a->requests, 8, 8);
+    }
+}
+
 #if DAT_ABI == 2
 CASE(cno_descriptor_works_with_epoll)
 {

@@ -120,6 +120,11 @@ impl Progress {
         self.alarms.keeper.set(Some(Duration::ZERO));
     }
 
+    /// Whether a sleeper counts on the descriptor while the keeper, being in an agent, does not tick.
+    fn is_leader_alone(&self) -> bool {
+        self.agent_running.is_some() && self.leader.is_some()
+    }
+
     fn keep_ticking(&mut self) {
         if !std::mem::replace(&mut self.is_keeper_due, true) {
             self.is_timer_set = true;
@@ -188,7 +193,7 @@ impl State {
 
     fn attend(&mut self) {
         let progress = &mut self.objects.progress;
-        if progress.is_software && !progress.is_attended {
+        if progress.is_software && !progress.is_attended && !progress.is_leader_alone() {
             progress.is_attended = true;
             progress.keep_ticking();
             self.transport.attend();
@@ -202,6 +207,10 @@ impl State {
         let progress = &mut self.objects.progress;
         if progress.is_software {
             progress.keep_ticking();
+            if progress.is_leader_alone() {
+                // It puts the connections to sleep again.
+                progress.ring_leader();
+            }
         }
     }
 

@@ -245,6 +245,17 @@ impl Requests {
             && !work.flags.contains(WorkFlags::FENCE)
     }
 
+    /// Forgets the last request, which the device has refused.
+    #[cold]
+    #[inline(never)]
+    fn retract(&mut self) {
+        self.posted.retract();
+        // Some of these may have been signalled, but a needless signal later does no harm.
+        let is_suppressed = |it: &&Request| it.flags.contains(WorkFlags::SUPPRESS) && !it.is_marker;
+        let run = self.posted.newest_first().take_while(is_suppressed);
+        self.silent = run.take(self.most_silent as usize).count() as u32;
+    }
+
     /// Notes a signalled request that the device has taken.
     pub fn record(&mut self, request: Request) {
         self.posted.push(request);
@@ -348,11 +359,8 @@ impl Connection {
         requests.posted.push(Request::new(work, length));
         let is_inline = requests.goes_inline(work, length);
         // SAFETY: the caller's promise.
-        unsafe { pair.post(ticket, work, flags, segments, is_inline) }.inspect_err(|_| {
-            requests.posted.retract();
-            // The run before it may have been silent, and a needless signal does no harm.
-            requests.silent = requests.most_silent;
-        })
+        unsafe { pair.post(ticket, work, flags, segments, is_inline) }
+            .inspect_err(|_| requests.retract())
     }
 
     /// Posts a write of nothing, which needs no key and which the peer's program cannot see.
@@ -399,6 +407,27 @@ impl Connection {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_refused_post_does_not_hide_an_awaited_request() {
+        let request = |flags| {
+            Request::new(
+                &Work {
+                    flags,
+                    ..Work::default()
+                },
+                8,
+            )
+        };
+        let mut requests = Requests::new(16, 0);
+        requests.record(request(WorkFlags::empty()));
+        for _ in 0..3 {
+            requests.posted.push(request(WorkFlags::SUPPRESS));
+        }
+        requests.retract();
+        assert_eq!((requests.outstanding(), requests.silent), (3, 2));
+        assert!(requests.awaits_acknowledgement());
+    }
 
     #[test]
     fn tickets_survive_the_device() {

@@ -54,6 +54,11 @@ impl<T: Copy> Ledger<T> {
         *self.slot(number) = value;
     }
 
+    pub fn newest_first(&self) -> impl Iterator<Item = &T> {
+        (1..=self.len())
+            .map(|back| &self.slots[(self.next.wrapping_sub(back) & self.mask) as usize])
+    }
+
     /// Takes back the last `push`.
     pub fn retract(&mut self) {
         self.next = self.next.wrapping_sub(1);
