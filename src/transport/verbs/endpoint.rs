@@ -245,15 +245,17 @@ impl Requests {
             && !work.flags.contains(WorkFlags::FENCE)
     }
 
-    /// Forgets the last request, which the device has refused.
+    /// Forgets the last request, which the device has refused. Passing the error through spares the
+    /// usual post a register.
     #[cold]
     #[inline(never)]
-    fn retract(&mut self) {
+    fn retract(&mut self, refusal: io::Error) -> io::Error {
         self.posted.retract();
         // Some of these may have been signalled, but a needless signal later does no harm.
         let is_suppressed = |it: &&Request| it.flags.contains(WorkFlags::SUPPRESS) && !it.is_marker;
         let run = self.posted.newest_first().take_while(is_suppressed);
         self.silent = run.take(self.most_silent as usize).count() as u32;
+        std::hint::black_box(refusal)
     }
 
     /// Notes a signalled request that the device has taken.
@@ -359,8 +361,10 @@ impl Connection {
         requests.posted.push(Request::new(work, length));
         let is_inline = requests.goes_inline(work, length);
         // SAFETY: the caller's promise.
-        unsafe { pair.post(ticket, work, flags, segments, is_inline) }
-            .inspect_err(|_| requests.retract())
+        match unsafe { pair.post(ticket, work, flags, segments, is_inline) } {
+            Ok(()) => Ok(()),
+            Err(refusal) => Err(requests.retract(refusal)),
+        }
     }
 
     /// Posts a write of nothing, which needs no key and which the peer's program cannot see.
@@ -424,7 +428,7 @@ mod tests {
         for _ in 0..3 {
             requests.posted.push(request(WorkFlags::SUPPRESS));
         }
-        requests.retract();
+        requests.retract(io::ErrorKind::InvalidInput.into());
         assert_eq!((requests.outstanding(), requests.silent), (3, 2));
         assert!(requests.awaits_acknowledgement());
     }

@@ -4,22 +4,24 @@
 //! registries and MPI libraries jump through it. Slots are never unmapped, keep that word when they
 //! are freed, and are reused oldest first, so a stale handle reaches us and is refused.
 
+mod sighting;
+
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
 
-use super::adapter::{Adapter, Locked, LockedAs};
+pub use self::sighting::Sighted;
+use super::adapter::{Adapter, Locked};
 use crate::error::{Detail, Error, Kind, Result};
 use crate::os::fork;
-use crate::transport::id::{EndpointId, Id, QueueId};
-use crate::transport::open::{Family, Shortcuts};
+use crate::transport::id::Id;
+use crate::transport::open::Family;
 
 /// Address space for this many handles is reserved, and made usable a step at a time.
 const CAPACITY: usize = 1 << 22;
@@ -240,17 +242,6 @@ impl Handle {
         }
     }
 
-    /// Reads the handle's slot without the lock.
-    ///
-    /// # Safety
-    /// This thread makes no other call on an IA until it has done with the result.
-    #[inline(always)]
-    pub unsafe fn glimpse(self) -> Option<Glimpse> {
-        let slot = self.slot()?;
-        let owner = slot.owner.load(Acquire);
-        Some(Glimpse { slot, owner })
-    }
-
     pub(super) fn lock_ia(self) -> Result<Locked> {
         self.lock::<super::CrId>(HandleKind::Ia)
             .map(|(locked, _)| locked)
@@ -294,70 +285,6 @@ impl Handle {
             Some(None) => format!("{self:?} has been freed, or was inherited through fork"),
             Some(Some(kind)) => format!("{self:?} is a live {}", kind.name()),
         }
-    }
-}
-
-/// The ids of the objects that have shortcuts.
-pub trait HasShortcuts: Id {
-    const KIND: HandleKind;
-}
-
-impl HasShortcuts for EndpointId {
-    const KIND: HandleKind = HandleKind::Ep;
-}
-
-impl HasShortcuts for QueueId {
-    const KIND: HandleKind = HandleKind::Evd;
-}
-
-/// What a slot said a moment ago.
-#[derive(Clone, Copy)]
-pub struct Glimpse {
-    slot: &'static Slot,
-    owner: usize,
-}
-
-impl Glimpse {
-    /// `None` unless it was a live `I` of an IA that takes the shortcuts of `T`.
-    #[inline(always)]
-    pub fn of<I: HasShortcuts, T: Shortcuts>(self) -> Option<Sighted<I, T>> {
-        let adapter = self
-            .owner
-            .wrapping_sub(I::KIND.tag() + family_tag(T::FAMILY));
-        (adapter & TAG_BITS == 0).then(|| Sighted {
-            slot: self.slot,
-            // SAFETY: with tags, the rest is from a `&'static Adapter`.
-            adapter: unsafe { (adapter as *const Adapter).as_ref().unwrap_unchecked() },
-            stays_on_its_thread: PhantomData,
-        })
-    }
-}
-
-/// A handle that was live a moment ago, of an IA whose transport is a `T`. It fits two registers.
-#[repr(C)]
-pub struct Sighted<I, T> {
-    slot: &'static Slot,
-    adapter: &'static Adapter,
-    stays_on_its_thread: PhantomData<*const (I, T)>,
-}
-
-impl<I: Id, T: Shortcuts> Sighted<I, T> {
-    #[inline(always)]
-    pub fn handle(&self) -> Handle {
-        Handle(std::ptr::from_ref(self.slot) as usize)
-    }
-
-    /// Locks the object's IA if that costs nothing, and gives the object's id.
-    #[inline(always)]
-    pub(super) fn lock(self) -> Option<(LockedAs<T>, I)> {
-        // SAFETY: a thread becomes the favourite only by taking the lock, which this one has not
-        // done since the sighting, and stops being it when another does. So no one has held the
-        // lock since then, and the slot still names this IA, whose transport is a `T`.
-        let locked = unsafe { self.adapter.lock_as_favourite() }?;
-        Some((
-            locked,
-            I::from_index(self.slot.index.load(Relaxed) as usize),
-        ))
     }
 }
 
