@@ -166,6 +166,8 @@ pub struct Engine {
     recent: Vec<usize>,
     /// A connection has moved and found no room there.
     is_crowded: bool,
+    /// Counts the polls that had more than one connection to look at.
+    polls_of_several: u32,
     /// Whether someone has promised to keep polling them.
     is_attended: bool,
     poller: Poller,
@@ -190,6 +192,7 @@ impl Engine {
             connections: Slab::new(),
             recent: Vec::new(),
             is_crowded: false,
+            polls_of_several: 0,
             is_attended: false,
             poller: Poller::new().map_err(|error| Error::system("make a poller", error))?,
             media,

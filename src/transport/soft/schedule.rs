@@ -10,11 +10,14 @@ use super::port::Port;
 use super::{Engine, Phase, Token};
 use crate::error::explain;
 use crate::os::poller::Ready;
+use crate::os::thread::defer_cancellation;
 use crate::transport::id::EndpointId;
 use crate::transport::{Ending, Reporter};
 
 /// A connection is no longer polled once others have moved for this long without it.
 const STALE_AFTER: Duration = Duration::from_millis(2);
+/// Callers that are kept busy leave `service` to the keeper, which is too seldom to find those.
+const POLLS_PER_WEEDING: u32 = 4096;
 const MAX_RECENT: usize = 64;
 /// Of those, how many may cost a system call each time.
 const MAX_RECENT_COSTLY: usize = 8;
@@ -78,6 +81,13 @@ impl Engine {
                 moved |= self.poll_one(index, to);
             }
             place += 1;
+        }
+        if place > 1 {
+            self.polls_of_several = self.polls_of_several.wrapping_add(1);
+            if self.polls_of_several.is_multiple_of(POLLS_PER_WEEDING) && self.is_attended {
+                let _deferred = defer_cancellation();
+                self.inspect_recent(Instant::now(), to);
+            }
         }
         moved
     }
@@ -239,6 +249,7 @@ impl Engine {
     }
 
     /// Runs the timers of the awake connections, and stops polling the stale ones.
+    #[inline(never)]
     fn inspect_recent(&mut self, now: Instant, to: &mut dyn Reporter) {
         let mut latest = std::mem::take(&mut self.is_crowded).then_some(now);
         for place in (0..self.recent.len()).rev() {
