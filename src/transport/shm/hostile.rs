@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use socket2::{Domain, Socket, Type};
 
+use super::channel::SEND;
 use super::connection::{Connection, Peer};
 use super::handshake::{self, Kind};
 use super::region::{REQUEST_SLOTS, RESPONSE_SLOTS, Region, Role, Side};
@@ -20,12 +21,14 @@ use crate::error::{Error, Result};
 use crate::os::fork::Private;
 use crate::transport::id::{EndpointId, ListenerId, OfferId, QueueId, ZoneId};
 use crate::transport::keys::Access;
+use crate::transport::open::{Polled, Shortcuts};
 use crate::transport::soft::Engine;
 use crate::transport::soft::link::{DialFailure, End, Flow, Link, Medium, ReadDepths};
 use crate::transport::work::{Completion, Operation, Segment, Work, WorkFlags};
 use crate::transport::{Dial, Ending, EndpointConfig, Incident, RegionKeys, Reporter, Transport};
 
 const ENDPOINT: EndpointId = EndpointId(0);
+const QUEUE: QueueId = QueueId(0);
 const ZONE: ZoneId = ZoneId(0);
 /// The arena has seven parts of this size: three regions, with guards around them.
 const PART: usize = 4096;
@@ -58,14 +61,22 @@ impl Medium for Paired {
 struct Ledger {
     pending: [VecDeque<u64>; 2],
     is_open: bool,
-    successes: usize,
+    tally: Tally,
+}
+
+/// How far a script got.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub successes: usize,
+    pub by_shortcut: usize,
 }
 
 impl Reporter for Ledger {
     fn completed(&mut self, _: EndpointId, completion: &Completion) {
         let pending = &mut self.pending[usize::from(!completion.operation.is_receive())];
         assert_eq!(pending.pop_front(), Some(completion.cookie));
-        self.successes += usize::from(completion.status == crate::transport::work::Status::Success);
+        self.tally.successes +=
+            usize::from(completion.status == crate::transport::work::Status::Success);
     }
 
     fn solicited(&mut self, _: QueueId) {}
@@ -139,7 +150,7 @@ impl Stage {
         });
         let config = EndpointConfig {
             zone: ZONE,
-            receive_queue: None,
+            receive_queue: Some(QUEUE),
             request_queue: None,
             shared_queue: None,
             receive_depth: 1000,
@@ -240,6 +251,54 @@ impl Stage {
         }
     }
 
+    fn dequeue(&mut self) {
+        match self.engine.poll_quickly(QUEUE) {
+            Polled::Received(it) => {
+                self.ledger.tally.by_shortcut += 1;
+                self.ledger
+                    .succeeded(it.endpoint, it.cookie, Operation::Receive, it.length);
+            }
+            Polled::Undecided => drop(self.engine.poll(Some(QUEUE), &mut self.ledger)),
+            _ => {}
+        }
+    }
+
+    /// Sends for a polling program, whose receives end where their region does.
+    fn stream(&mut self, script: &mut Script<'_>) {
+        let ((address, keys), count) = (self.regions[2], script.byte() % 8);
+        handshake::ring_doorbell(&self.socket);
+        self.engine.service(&mut self.ledger);
+        for _ in 0..count {
+            if !self.ledger.is_open {
+                return;
+            }
+            let room = script.number().min(PART as u32);
+            let segment = Segment {
+                address: address + PART as u64 - u64::from(room),
+                length: room,
+                key: keys.local,
+            };
+            self.cookie += 1;
+            self.ledger.pending[0].push_back(self.cookie);
+            if self
+                .engine
+                .post_receive(ENDPOINT, self.cookie, false, &[segment], &mut self.ledger)
+                .is_err()
+            {
+                self.ledger.pending[0].pop_back();
+            }
+            let length = room + u32::from(script.byte() > 240);
+            let header = Header {
+                kind: SEND,
+                length,
+                remaining: length,
+                ..Header::default()
+            };
+            self.requests.publish(&self.peer.ours().requests, &header);
+        }
+        (0..count).for_each(|_| self.dequeue());
+    }
+
     fn scribble(&self, script: &mut Script<'_>) {
         let side = if script.byte().is_multiple_of(2) {
             self.peer.ours()
@@ -257,7 +316,8 @@ impl Stage {
 
     fn step(&mut self, script: &mut Script<'_>) {
         match script.byte() {
-            ..80 => self.post(script),
+            ..60 => self.post(script),
+            60..80 => self.stream(script),
             80..130 => {
                 let header = self.header(script);
                 self.requests.publish(&self.peer.ours().requests, &header);
@@ -275,7 +335,8 @@ impl Stage {
                     .fetch_add(script.number() % 3, Relaxed),
             ),
             160..170 => self.scribble(script),
-            170..225 => drop(self.engine.poll(None, &mut self.ledger)),
+            170..195 => self.dequeue(),
+            195..225 => drop(self.engine.poll(None, &mut self.ledger)),
             225..235 => {
                 handshake::ring_doorbell(&self.socket);
                 self.engine.service(&mut self.ledger);
@@ -292,8 +353,8 @@ impl Stage {
     }
 }
 
-/// Panics if the engine misbehaves. Gives the number of operations that succeeded.
-pub fn play(bytes: &[u8]) -> usize {
+/// Panics if the engine misbehaves.
+pub fn play(bytes: &[u8]) -> Tally {
     let _ = handshake::parse(bytes);
     let mut arena = vec![UNTOUCHED; 7 * PART];
     let mut stage = Stage::new(arena.as_mut_ptr() as u64);
@@ -322,11 +383,13 @@ pub fn play(bytes: &[u8]) -> usize {
             "part {index} was written"
         );
     }
-    ledger.successes
+    ledger.tally
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use proptest::prelude::*;
     use proptest::test_runner::{RngSeed, TestRunner};
 
@@ -337,15 +400,17 @@ mod tests {
             rng_seed: RngSeed::Fixed(1),
             ..Default::default()
         };
-        let successes = std::cell::Cell::new(0);
+        let (successes, by_shortcut) = (Cell::new(0), Cell::new(0));
         let outcome =
             TestRunner::new(config).run(&prop::collection::vec(any::<u8>(), 0..400), |script| {
-                successes.set(successes.get() + super::play(&script));
+                let tally = super::play(&script);
+                successes.set(successes.get() + tally.successes);
+                by_shortcut.set(by_shortcut.get() + tally.by_shortcut);
                 Ok(())
             });
         outcome.unwrap();
         assert!(
-            successes.get() > 100,
+            successes.get() > 100 && by_shortcut.get() > 100,
             "the scripts hardly got past the first check"
         );
     }

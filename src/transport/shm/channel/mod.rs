@@ -24,7 +24,7 @@ use crate::transport::soft::memory::Source;
 use crate::transport::soft::port::Port;
 use crate::transport::work::Status;
 
-const SEND: u8 = 1;
+pub(super) const SEND: u8 = 1;
 const WRITE: u8 = 2;
 /// Follows the slots of a write. `key` is the data, and `remaining` the write's length.
 const IMMEDIATE: u8 = 3;
