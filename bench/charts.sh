@@ -36,7 +36,7 @@ set ytics nomirror
 set border 3
 set grid linetype 1 linecolor "#e4e4e4"
 set key below horizontal reverse Left samplen 2 font ",10"
-set xlabel "message size, bytes"
+set xlabel "message size, bytes" offset 0,0.7
 set ylabel "$3"
 set style data linespoints
 do for [transport in "shm tcp"] {
