@@ -158,6 +158,7 @@ impl Engine {
         let connection = &mut self.connections[index];
         connection.link.accept(private_data, reads)?;
         connection.phase = Phase::Accepting(id);
+        self.accepting.insert(index);
         self.resources.endpoints[id].connection = Some(index);
         let due = Instant::now() + self.handshake_time;
         self.poller
@@ -172,10 +173,30 @@ impl Engine {
     }
 
     pub(super) fn shake_hands(&mut self, index: usize, to: &mut dyn Reporter) {
+        if self.step_handshake(index, to) {
+            self.drive(index, to, |link, port| link.progress(port).map(|_| true));
+        }
+    }
+
+    /// A peer may confirm one connection and then end another. Programs count on hearing of the two
+    /// in that order, whichever socket we happen to look at first.
+    fn hear_confirmations(&mut self, to: &mut dyn Reporter) {
+        let _deferred = defer_cancellation();
+        for index in self.accepting.clone() {
+            if self.step_handshake(index, to) {
+                // Left for `service`, since our callers may be walking the polled connections.
+                self.poller
+                    .set_alarm(Token::Connection(index).encode(), Instant::now());
+            }
+        }
+    }
+
+    /// Says whether the connection has just opened. Then it has yet to be driven.
+    fn step_handshake(&mut self, index: usize, to: &mut dyn Reporter) -> bool {
         let connection = &mut self.connections[index];
         let token = Token::Connection(index).encode();
         match (connection.link.handshake(), connection.phase) {
-            (Err(end), _) => return self.end(index, end, to),
+            (Err(end), _) => self.end(index, end, to),
             (Ok(Step::Offered(private_data)), Phase::Greeting(listener, since)) => {
                 connection.phase = Phase::Offered;
                 self.strangers.remove(&(since, index));
@@ -186,29 +207,33 @@ impl Engine {
                 if !to.offered(listener, offer, caller, &private_data) {
                     self.refuse_offer(index, Refusal::ByProvider);
                 }
-                return;
             }
             (Ok(Step::Established(private_data)), Phase::Dialling(id) | Phase::Accepting(id)) => {
                 connection.phase = Phase::Open(id);
+                self.accepting.remove(&index);
                 self.resources.endpoints[id].attempt = None;
                 self.poller.cancel_alarm(token);
                 self.poller.cancel_alarm(Token::Attempt(id).encode());
                 to.established(id, &private_data);
-                self.drive(index, to, |link, port| link.progress(port).map(|_| true));
-                return;
+                return true;
             }
-            (Ok(_), _) => {}
+            (Ok(_), _) => {
+                if let Err(end) = self.update_interest(index) {
+                    self.end(index, end, to);
+                }
+            }
         }
-        if let Err(end) = self.update_interest(index) {
-            self.end(index, end, to);
-        }
+        false
     }
 
     /// A link can go no further.
     #[cold]
     pub(super) fn end(&mut self, index: usize, mut end: Box<End>, to: &mut dyn Reporter) {
         match self.connections[index].phase {
-            Phase::Open(id) => self.end_endpoint(id, &end, to),
+            Phase::Open(id) => {
+                self.hear_confirmations(to);
+                self.end_endpoint(id, &end, to);
+            }
             Phase::Dialling(id) => {
                 if matches!(end.ending, Ending::Broken | Ending::Disconnected) {
                     end.ending = Ending::NonPeerRejected;
@@ -265,6 +290,7 @@ impl Engine {
 
     fn start_parting(&mut self, index: usize) {
         self.forget_recent(index);
+        self.accepting.remove(&index);
         self.connections[index].phase = Phase::Parting;
         self.part(index);
     }
