@@ -102,6 +102,7 @@ fn is_unwaitable() -> Error {
     Error::state(Detail::EvdUnwaitable, "the EVD has been made unwaitable")
 }
 
+/// Keeps a rare way out, and the registers that its call would need, off the usual one.
 #[inline(never)]
 fn out_of_line<R>(rest: impl FnOnce() -> R) -> R {
     rest()

@@ -247,6 +247,7 @@ impl Connection {
         if payload.length() <= INLINE_BYTES {
             self.push_whole(&work, payload)
         } else {
+            // A copy, so that only this branch has to put the work in memory.
             self.push_whole_in_bulk(&{ work }, payload)
         }
     }

@@ -16,7 +16,8 @@ use crate::transport::{Ending, Reporter};
 
 /// A connection is no longer polled once others have moved for this long without it.
 const STALE_AFTER: Duration = Duration::from_millis(2);
-/// Callers that are kept busy leave `service` to the keeper, which is too seldom to find those.
+/// Callers that are kept busy leave `service` to the keeper, which is too seldom to find stale
+/// connections.
 const POLLS_PER_WEEDING: u32 = 4096;
 const MAX_RECENT: usize = 64;
 /// Of those, how many may cost a system call each time.

@@ -255,6 +255,7 @@ impl Requests {
         let is_suppressed = |it: &&Request| it.flags.contains(WorkFlags::SUPPRESS) && !it.is_marker;
         let run = self.posted.newest_first().take_while(is_suppressed);
         self.silent = run.take(self.most_silent as usize).count() as u32;
+        // Otherwise the compiler may see through it, and keep the error in the caller after all.
         std::hint::black_box(refusal)
     }
 
