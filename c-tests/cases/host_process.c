@@ -2,6 +2,7 @@
 #include "suite.h"
 #include "traffic.h"
 
+#include <sys/select.h>
 #include <sys/time.h>
 
 CASE(fork_then_exit_leaves_the_parent_working)
@@ -104,6 +105,15 @@ CASE(exit_handlers_may_use_the_library)
     CHECK(!atexit(close_everything));
     Pair pair = pair_new();
     expect_working(pair.a, pair.b);
+}
+
+/* Growing it later would stall a connection; growing it further would let select overrun its sets. */
+CASE(opening_grows_the_descriptor_table_to_the_size_of_an_fd_set)
+{
+    raise_descriptor_limit(2 * FD_SETSIZE);
+    long long size = proc_number("/proc/self/status", "FDSize:", 10);
+    node_open();
+    EQUAL(proc_number("/proc/self/status", "FDSize:", 10), MAX(size, FD_SETSIZE));
 }
 
 static atomic_int signals_taken;

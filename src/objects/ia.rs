@@ -119,6 +119,7 @@ fn start(ia: &mut Locked, async_evd_length: Option<u32>) -> Result<Opened> {
         Some(length) => ia.create_evd(length.max(1), None, Streams::ASYNC)?,
         None => Handle::NULL,
     };
+    crate::os::descriptors::make_room(ia.transport.descriptor());
     let way_back = ia.way_back();
     let thread =
         spawn_without_signals("udapl", move || progress::keep(way_back)).map_err(|error| {

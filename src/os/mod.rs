@@ -1,6 +1,7 @@
 //! Small safe types over the system calls that the layers above share.
 
 pub mod biased_lock;
+pub mod descriptors;
 pub mod fork;
 pub mod interfaces;
 pub mod mappings;

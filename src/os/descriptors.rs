@@ -1,0 +1,28 @@
+//! The process's table of descriptors.
+
+use std::os::fd::BorrowedFd;
+
+use rustix::io::fcntl_dupfd_cloexec;
+use rustix::process::{Resource, getrlimit};
+
+/// Grows the table now, if that is free, through any open `descriptor`.
+///
+/// Once a process has two threads, each doubling of its table waits some 15 ms for the other cores.
+/// Our thread would bring that on the program, at about its 60th, 120th, 250th and 500th connection.
+pub fn make_room(descriptor: BorrowedFd<'_>) {
+    // No further: `select(getdtablesize(), ...)` overruns its sets once the table outgrows them.
+    let most = libc::FD_SETSIZE as u64;
+    let size = getrlimit(Resource::Nofile)
+        .current
+        .unwrap_or(most)
+        .min(most);
+    if has_one_thread() {
+        // The table keeps its size when the copy is closed. Failure costs only time.
+        let _ = fcntl_dupfd_cloexec(descriptor, size as libc::c_int - 1);
+    }
+}
+
+/// The directory has two links, and one for each thread.
+fn has_one_thread() -> bool {
+    rustix::fs::stat("/proc/self/task").is_ok_and(|status| status.st_nlink == 3)
+}
