@@ -56,6 +56,15 @@ impl Evd {
         let Success { cookie, length, .. } = success;
         to.take_success(self.handle.get(), ep, cookie, length, operation);
     }
+
+    #[inline(always)]
+    fn count_nothing(&mut self) -> Found {
+        self.counters.count(EvdCounter::DequeuePoll);
+        self.counters.count(EvdCounter::DequeueNotFound);
+        Found::Nothing {
+            is_bare: self.queue.is_some(),
+        }
+    }
 }
 
 impl Objects {
@@ -154,6 +163,12 @@ pub fn dequeue_quickly<T: Shortcuts, R>(
             let ep = unsafe { objects.endpoints.known(success.endpoint) };
             evd.hand_over(ep.handle.get(), success, operation, receiver);
         }
+        // On these, empty polls are part of a message's latency.
+        Polled::Nothing | Polled::Moved if T::FAMILY == Family::Software => {
+            let found = evd.count_nothing();
+            locked.in_general().leave_empty_handed();
+            return conclude(Ok(found));
+        }
         Polled::Nothing | Polled::Moved => {
             let id = evd.id;
             return out_of_line(move || conclude(Ok(find_nothing(locked.in_general(), id))));
@@ -195,12 +210,9 @@ fn dequeue_locked(mut ia: Locked, id: QueueId, receiver: impl Receiver) -> Resul
 /// Ends a dequeue whose poll has left the EVD empty.
 #[inline(always)]
 fn find_nothing(mut ia: Locked, id: QueueId) -> Found {
-    let evd = &mut ia.objects.evds[id];
-    evd.counters.count(EvdCounter::DequeuePoll);
-    evd.counters.count(EvdCounter::DequeueNotFound);
-    let is_bare = evd.queue.is_some();
+    let found = ia.objects.evds[id].count_nothing();
     ia.leave_empty_handed();
-    Found::Nothing { is_bare }
+    found
 }
 
 struct EvdWait(QueueId);

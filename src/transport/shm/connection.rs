@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::attention::News;
-use super::channel::{Channel, SMALLEST_CHUNK};
+use super::channel::{Channel, SMALLEST_CHUNK, WRITE};
 use super::direct::{self, Writer};
 use super::handshake::{self, Kind, Message};
 use super::loan::Process;
@@ -107,6 +107,14 @@ fn open(channel: &mut Option<Channel>) -> &mut Channel {
     channel.as_mut().expect("an open link has its channel")
 }
 
+#[inline(always)]
+fn plain_send(flags: WorkFlags) -> Work {
+    Work {
+        flags: flags & WorkFlags::SUPPRESS,
+        ..Work::default()
+    }
+}
+
 impl Connection {
     pub fn new(socket: Private<Socket>, role: Role, peer: Peer) -> Self {
         Self {
@@ -198,7 +206,7 @@ impl Connection {
         Ok(heard || moved)
     }
 
-    /// Apart, as is the next, so that an empty poll saves no registers for this.
+    /// Apart, as are the next two, so that an empty poll saves no registers for this.
     #[inline(never)]
     fn glance_at_stream(&mut self, port: &mut QuickPort<'_>) -> Glance {
         match open(&mut self.channel).take_from_stream(port) {
@@ -210,6 +218,13 @@ impl Connection {
     #[inline(never)]
     fn glance_in_full(&mut self, port: &mut QuickPort<'_>) -> Glance {
         let glance = open(&mut self.channel).glance(port);
+        self.spread_news();
+        glance
+    }
+
+    #[inline(never)]
+    fn glance_at_write(&mut self, port: &mut QuickPort<'_>) -> Glance {
+        let glance = open(&mut self.channel).take_awaited_write(port);
         self.spread_news();
         glance
     }
@@ -242,22 +257,11 @@ impl Connection {
         NonZeroU64::new(mark)
     }
 
-    #[inline(always)]
-    fn push_quickly(&mut self, work: Work, payload: Source<'_>) -> Option<NonZeroU64> {
-        if payload.length() <= INLINE_BYTES {
-            self.push_whole(&work, payload)
-        } else {
-            // A copy, so that only this branch has to put the work in memory.
-            self.push_whole_in_bulk(&{ work }, payload)
-        }
-    }
-
-    /// Apart, so that the inline case needs few registers.
+    /// Apart, so that a send that fits its slot needs few registers.
     #[inline(never)]
-    fn push_whole_in_bulk(&mut self, work: &Work, payload: Source<'_>) -> Option<NonZeroU64> {
+    fn send_in_bulk(&mut self, flags: WorkFlags, payload: Source<'_>) -> Option<NonZeroU64> {
         (payload.length() <= SMALLEST_CHUNK)
-            .then(|| self.push_whole(work, payload))
-            .flatten()
+            .then(|| self.push_whole(&plain_send(flags), payload))?
     }
 
     #[inline(never)]
@@ -400,23 +404,28 @@ impl Link for Connection {
     }
 
     fn send_quickly(&mut self, flags: WorkFlags, payload: Source<'_>) -> Option<NonZeroU64> {
-        let work = Work {
-            flags: flags & WorkFlags::SUPPRESS,
-            ..Work::default()
-        };
-        self.push_quickly(work, payload)
+        if payload.length() <= INLINE_BYTES {
+            self.push_whole(&plain_send(flags), payload)
+        } else {
+            self.send_in_bulk(flags, payload)
+        }
     }
 
-    fn write_quickly(&mut self, work: &Work, payload: Source<'_>) -> Option<NonZeroU64> {
+    fn write_quickly(
+        &mut self,
+        flags: WorkFlags,
+        key: u32,
+        address: u64,
+        payload: Source<'_>,
+    ) -> Option<NonZeroU64> {
         let work = Work {
             operation: Operation::Write,
-            flags: work.flags & WorkFlags::SUPPRESS,
-            remote_key: work.remote_key,
-            remote_address: work.remote_address,
-            ..Work::default()
+            remote_key: key,
+            remote_address: address,
+            ..plain_send(flags)
         };
-        self.chooses_ring()
-            .then(|| self.push_quickly(work, payload))?
+        (payload.length() <= SMALLEST_CHUNK && self.chooses_ring())
+            .then(|| self.push_whole(&work, payload))?
     }
 
     fn send_at_once(
@@ -471,14 +480,17 @@ impl Link for Connection {
     }
 
     fn glance(&mut self, port: &mut QuickPort<'_>) -> Glance {
-        if self.may_await_peer {
+        let (Some(channel), false) = (&self.channel, self.may_await_peer) else {
             return Glance::Undecided;
-        }
+        };
         debug_assert!(port.has_only_silent_requests());
-        if self.channel.as_ref().is_some_and(Channel::is_in_stream) {
-            self.glance_at_stream(port)
-        } else {
-            self.glance_in_full(port)
+        if channel.is_in_stream() {
+            return self.glance_at_stream(port);
+        }
+        match channel.await_request() {
+            None => Glance::Idle,
+            Some(WRITE) => self.glance_at_write(port),
+            Some(_) => self.glance_in_full(port),
         }
     }
 

@@ -1,9 +1,8 @@
 //! The sending end of a lane: a ring of slots, and the bulk area for payloads that outgrow them.
 
-use std::collections::VecDeque;
-
 use super::region::{BULK_BYTES, Lane, Region};
 use super::ring::{Header, INLINE_BYTES, JOINT, Producer, Slot};
+use crate::transport::fifo::Fifo;
 use crate::transport::soft::memory::Target;
 
 pub const LINE_BYTES: usize = 64;
@@ -14,7 +13,7 @@ const PREFETCH_SLOTS: usize = 12;
 pub struct Outbox<const SLOTS: usize> {
     pub ring: Producer<SLOTS>,
     /// The position and the offset of each payload that may still be in the bulk area.
-    payloads: VecDeque<(u64, usize)>,
+    payloads: Fifo<(u64, usize)>,
     /// Where the newest of them ends.
     head: usize,
     /// How much of the bulk area has been touched since it was last given back.
@@ -36,13 +35,15 @@ impl<const SLOTS: usize> Outbox<SLOTS> {
         }
         if length <= INLINE_BYTES || header.flags & JOINT != 0 {
             fill(self.ring.slot(slots, 0).inline_target());
-        } else if let Some(offset) = self.allocate(length) {
+            self.ring.publish(slots, &header);
+        } else if let Some(offset) = self.find_room(length) {
             fill(region.our_bulk(lane, offset, length));
             header.line = (offset / LINE_BYTES) as u16;
+            self.ring.publish(slots, &header);
+            self.occupy(offset, length);
         } else {
             return false;
         }
-        self.ring.publish(slots, &header);
         // In a ping-pong this would only take the line away from a consumer that will poll it.
         if (PREFETCH_SLOTS..SLOTS - PREFETCH_SLOTS).contains(&self.ring.in_flight()) {
             prefetch_for_writing(self.ring.slot(slots, PREFETCH_SLOTS));
@@ -51,29 +52,42 @@ impl<const SLOTS: usize> Outbox<SLOTS> {
     }
 
     /// Starts again from the front whenever the area is empty, so that light use stays in cache.
-    #[inline(never)]
-    fn allocate(&mut self, length: usize) -> Option<usize> {
-        let consumed = self.ring.consumed();
-        while self
-            .payloads
-            .front()
-            .is_some_and(|(position, _)| *position < consumed)
-        {
-            self.payloads.pop_front();
+    #[inline(always)]
+    fn find_room(&mut self, length: usize) -> Option<usize> {
+        if self.ring.in_flight() == 0 {
+            return Some(0);
         }
+        self.find_room_among_others(length)
+    }
+
+    #[inline(never)]
+    fn find_room_among_others(&mut self, length: usize) -> Option<usize> {
+        self.forget_consumed();
         let length = length.next_multiple_of(LINE_BYTES);
-        let offset = match self.payloads.front() {
-            None => 0,
+        match self.payloads.front() {
+            None => Some(0),
             Some(&(_, tail)) if self.head <= tail => {
-                (self.head + length <= tail).then_some(self.head)?
+                (self.head + length <= tail).then_some(self.head)
             }
-            Some(_) if self.head + length <= BULK_BYTES => self.head,
-            Some(&(_, tail)) => (length <= tail).then_some(0)?,
-        };
-        self.payloads.push_back((self.ring.position(), offset));
-        self.head = offset + length;
+            Some(_) if self.head + length <= BULK_BYTES => Some(self.head),
+            Some(&(_, tail)) => (length <= tail).then_some(0),
+        }
+    }
+
+    /// Records the payload of the slot that has just been published, while it is on its way.
+    #[inline(never)]
+    fn occupy(&mut self, offset: usize, length: usize) {
+        self.forget_consumed();
+        self.payloads.push_back((self.ring.position() - 1, offset));
+        self.head = offset + length.next_multiple_of(LINE_BYTES);
         self.touched = self.touched.max(self.head);
-        Some(offset)
+    }
+
+    #[inline(always)]
+    fn forget_consumed(&mut self) {
+        let consumed = self.ring.consumed();
+        self.payloads
+            .discard_while(|(position, _)| *position < consumed);
     }
 
     /// One page is kept, so that occasional short messages do not fault each time.
@@ -84,7 +98,7 @@ impl<const SLOTS: usize> Outbox<SLOTS> {
     pub fn release_memory(&mut self, region: &Region, lane: Lane) {
         if self.holds_memory() && self.ring.in_flight() == 0 {
             region.release_bulk(lane);
-            self.payloads = VecDeque::new();
+            self.payloads = Fifo::default();
             self.touched = 0;
         }
     }
@@ -110,6 +124,8 @@ pub fn prefetch_for_reading<T>(_line: *const T) {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use std::collections::VecDeque;
+
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -124,13 +140,14 @@ mod tests {
             let mut outbox = Outbox::<16>::default();
             let mut live = VecDeque::new();
             for (length, consumed) in steps {
-                let offset = outbox.ring.has_room().then(|| outbox.allocate(length)).flatten();
+                let offset = outbox.ring.has_room().then(|| outbox.find_room(length)).flatten();
                 prop_assert!(offset.is_some() || !live.is_empty());
                 if let Some(start) = offset {
                     prop_assert!(start + length <= BULK_BYTES);
                     prop_assert!(live.iter().all(|(from, to)| start >= *to || start + length <= *from));
                     live.push_back((start, start + length));
                     outbox.ring.publish(&slots, &Header::default());
+                    outbox.occupy(start, length);
                 }
                 let consumed = live.drain(..consumed.min(live.len())).count();
                 outbox.ring.hear(outbox.ring.consumed() as u32 + consumed as u32).unwrap();

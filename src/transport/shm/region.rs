@@ -78,7 +78,9 @@ pub struct Region {
     ours: NonNull<Side>,
     theirs: NonNull<Side>,
     base: NonNull<u8>,
-    role: Role,
+    /// The first bulk area of each side.
+    our_areas: *mut u8,
+    their_areas: *mut u8,
 }
 
 // SAFETY: the mapping belongs to no thread, and everything in it is atomic or only copied.
@@ -127,11 +129,16 @@ impl Region {
         let base = NonNull::new(base.cast::<u8>()).ok_or(io::ErrorKind::OutOfMemory)?;
         // SAFETY: both sides lie within `SIDES_BYTES`.
         let side = |role: usize| unsafe { base.cast::<Side>().add(role) };
+        let areas = |role: usize| {
+            base.as_ptr()
+                .wrapping_add(SIDES_BYTES + 2 * role * BULK_BYTES)
+        };
         Ok(Self {
             ours: side(role as usize),
             theirs: side(1 - role as usize),
             base,
-            role,
+            our_areas: areas(role as usize),
+            their_areas: areas(1 - role as usize),
         })
     }
 
@@ -148,15 +155,8 @@ impl Region {
     }
 
     #[inline(always)]
-    fn bulk(&self, role: usize, lane: Lane, offset: usize, length: usize) -> Option<*mut u8> {
-        let area = SIDES_BYTES + (2 * role + lane as usize) * BULK_BYTES;
-        (offset <= BULK_BYTES && length <= BULK_BYTES - offset)
-            .then(|| self.base.as_ptr().wrapping_add(area + offset))
-    }
-
-    #[inline(always)]
     pub fn our_bulk(&self, lane: Lane, offset: usize, length: usize) -> Target<'_> {
-        let start = self.bulk(self.role as usize, lane, offset, length);
+        let start = bulk(self.our_areas, lane, offset, length);
         // SAFETY: the range is within the mapping.
         unsafe { Target::new(start.expect("our own allocation is in bounds"), length) }
     }
@@ -164,9 +164,15 @@ impl Region {
     /// `None` if the peer has named a range outside its area.
     #[inline(always)]
     pub fn their_bulk(&self, lane: Lane, offset: usize, length: usize) -> Option<Source<'_>> {
-        let start = self.bulk(1 - self.role as usize, lane, offset, length)?;
+        let start = bulk(self.their_areas, lane, offset, length)?;
         // SAFETY: the range is within the mapping.
         Some(unsafe { Source::new(start, length) })
+    }
+
+    /// Where one of the peer's bulk areas starts.
+    #[inline(always)]
+    pub fn their_front(&self, lane: Lane) -> *const u8 {
+        self.their_areas.wrapping_add(lane as usize * BULK_BYTES)
     }
 
     /// Gives the pages of one of our bulk areas, which holds nothing, back to the system.
@@ -175,6 +181,12 @@ impl Region {
         // SAFETY: the area stays mapped, and reads as zeros afterwards. Failure only costs memory.
         let _ = unsafe { madvise(area.as_ptr().cast(), BULK_BYTES, Advice::LinuxRemove) };
     }
+}
+
+#[inline(always)]
+fn bulk(areas: *mut u8, lane: Lane, offset: usize, length: usize) -> Option<*mut u8> {
+    (offset.checked_add(length)? <= BULK_BYTES)
+        .then(|| areas.wrapping_add(lane as usize * BULK_BYTES + offset))
 }
 
 impl Drop for Region {

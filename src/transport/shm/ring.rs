@@ -156,6 +156,13 @@ impl<const SLOTS: usize> Consumer<SLOTS> {
         self.slot(slots, 0).words[0].load(Relaxed) as u32 == stamp(self.position)
     }
 
+    /// A hint: the peer may change it before `peek`.
+    #[inline(always)]
+    pub fn next_kind(&self, slots: &[Slot; SLOTS]) -> Option<u8> {
+        let first = self.slot(slots, 0).words[0].load(Relaxed);
+        (first as u32 == stamp(self.position)).then_some((first >> 32) as u8)
+    }
+
     /// A private copy of the next header, which the peer cannot change after it has been checked.
     #[inline(always)]
     pub fn peek(&self, slots: &[Slot; SLOTS]) -> Option<Header> {

@@ -153,8 +153,14 @@ pub trait Link: Send {
     fn send_quickly(&mut self, _flags: WorkFlags, _payload: Source<'_>) -> Option<NonZeroU64> {
         None
     }
-    /// Likewise for a write.
-    fn write_quickly(&mut self, _work: &Work, _payload: Source<'_>) -> Option<NonZeroU64> {
+    /// Likewise for a write. Not with a `Work`, so that all of it fits in registers.
+    fn write_quickly(
+        &mut self,
+        _flags: WorkFlags,
+        _key: u32,
+        _address: u64,
+        _payload: Source<'_>,
+    ) -> Option<NonZeroU64> {
         None
     }
     /// Whether the link can tell at a glance that `progress` would do nothing.

@@ -188,14 +188,20 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     }
     // SAFETY: each arm stays within `length`.
     unsafe {
-        match length {
-            8..=16 => both_ends::<u64>(from, to, length),
-            0 => {}
-            17..=32 => both_ends::<u128>(from, to, length),
-            4..8 => both_ends::<u32>(from, to, length),
-            2..4 => both_ends::<u16>(from, to, length),
-            1 => copy_word::<u8>(from, to, 0),
-            _ => copy_long(from, to, length),
+        if length <= 16 {
+            match length {
+                8.. => both_ends::<u64>(from, to, length),
+                4.. => both_ends::<u32>(from, to, length),
+                2.. => both_ends::<u16>(from, to, length),
+                1 => copy_word::<u8>(from, to, 0),
+                0 => {}
+            }
+        } else if length <= 32 {
+            both_ends::<u128>(from, to, length);
+        } else if length <= 64 {
+            both_ends::<[u128; 2]>(from, to, length);
+        } else {
+            copy_long(from, to, length);
         }
     }
 }

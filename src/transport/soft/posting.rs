@@ -50,7 +50,7 @@ impl Shortcuts for Engine {
             && let payload = unsafe { Source::new(segment.address as _, segment.length as usize) }
             && let Some(mark) = match work.operation {
                 Operation::Send => connection.link.send_quickly(work.flags, payload),
-                _ => connection.link.write_quickly(work, payload),
+                _ => connection.link.write_quickly(work.flags, work.remote_key, work.remote_address, payload),
             }
         {
             let sent = Sent::new(work, segment.length, mark.get());

@@ -25,7 +25,7 @@ use crate::transport::soft::port::Port;
 use crate::transport::work::Status;
 
 pub(super) const SEND: u8 = 1;
-const WRITE: u8 = 2;
+pub(super) const WRITE: u8 = 2;
 /// Follows the slots of a write. `key` is the data, and `remaining` the write's length.
 const IMMEDIATE: u8 = 3;
 /// `remaining` is the length to read.
@@ -129,8 +129,8 @@ pub struct Channel {
     pub news: Option<News>,
     /// The last look found nothing.
     was_idle: bool,
-    /// How much of the front of the peer's bulk area its last message took, if that was little.
-    expected_bytes: u32,
+    /// How many lines at the front of the peer's bulk area its last message took, if they were few.
+    expected_lines: u8,
     /// The peer's next request waits for a receive, or for room for its response.
     is_starved: bool,
     has_told_starved: bool,
@@ -166,7 +166,7 @@ impl Channel {
             has_untold_responses: false,
             news: None,
             was_idle: true,
-            expected_bytes: 0,
+            expected_lines: 0,
             is_starved: false,
             has_told_starved: false,
             is_response_blocked: false,
@@ -190,21 +190,22 @@ impl Channel {
     /// Whether the peer has sent nothing, and all that it sent before has been acknowledged.
     #[inline(always)]
     pub fn has_no_requests(&self) -> bool {
+        self.was_idle && self.await_request().is_none()
+    }
+
+    /// The kind of the peer's next request, if it has come.
+    #[inline(always)]
+    pub fn await_request(&self) -> Option<u8> {
         self.prefetch_expected();
-        self.was_idle && !self.requests_in.is_ready(&self.region.theirs().requests)
+        self.requests_in.next_kind(&self.region.theirs().requests)
     }
 
     /// If the next message is like the last, this fetches its payload together with its slot.
     #[inline(always)]
     fn prefetch_expected(&self) {
-        if self.expected_bytes != 0
-            && let Some(front) =
-                self.region
-                    .their_bulk(Lane::Requests, 0, self.expected_bytes as usize)
-        {
-            for offset in (0..front.length()).step_by(LINE_BYTES) {
-                prefetch_for_reading(front.as_ptr().wrapping_add(offset));
-            }
+        let front = self.region.their_front(Lane::Requests);
+        for line in 0..usize::from(self.expected_lines) {
+            prefetch_for_reading(front.wrapping_add(line * LINE_BYTES));
         }
     }
 
@@ -268,6 +269,11 @@ impl Channel {
 
     #[inline(never)]
     fn tell_now(&mut self) {
+        self.tell();
+    }
+
+    #[inline(always)]
+    fn tell(&mut self) {
         let consumed = &self.region.ours().consumed.0;
         let position = self.requests_in.position();
         consumed.starved_at.store(

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::transport::keys::Denial;
 use crate::transport::shm::attention::News;
-use crate::transport::shm::outbox::prefetch_for_reading;
+use crate::transport::shm::outbox::{LINE_BYTES, prefetch_for_reading};
 use crate::transport::shm::region::Lane;
 use crate::transport::shm::ring::{Header, INLINE_BYTES, JOINT};
 use crate::transport::soft::LIMITS;
@@ -108,38 +108,64 @@ impl Channel {
         Some(cookie)
     }
 
-    /// Takes one plain message, when none of our requests needs a report.
+    /// Takes one plain send, when none of our requests needs a report.
     #[inline(always)]
     pub fn glance(&mut self, port: &mut QuickPort<'_>) -> Glance {
         let Some(header) = self.requests_in.peek(&self.region.theirs().requests) else {
-            if !self.was_idle {
-                self.was_idle = true;
-                self.tell_consumed();
-            }
-            self.prefetch_expected();
+            self.was_idle = true;
+            self.tell_consumed();
             return Glance::Idle;
         };
-        let Some(data) = self.plain_payload(&header) else {
+        // A stream of writes is left to be taken in batches: the caller may not poll for each.
+        let data = self.plain_payload(&header).filter(|_| header.kind == SEND);
+        let Some(cookie) = data.and_then(|data| port.receive(data)) else {
             return Glance::Undecided;
         };
-        let glance = match header.kind {
-            SEND => match port.receive(data) {
-                Some(cookie) => Glance::Received(cookie),
-                None => return Glance::Undecided,
-            },
-            // A stream of writes is left to be taken in batches: the caller may not poll for each.
-            WRITE if self.was_idle && port.write(header.key, header.address, data) => Glance::Wrote,
-            _ => return Glance::Undecided,
+        self.hear_silently(&header, port);
+        self.use_up(&header);
+        self.was_idle = false;
+        Glance::Received(cookie)
+    }
+
+    /// The same for a write that ends a wait. A program that waits for one goes on polling before it
+    /// answers, so the acknowledgement is told at once, which leaves those polls nothing to do.
+    #[inline(always)]
+    pub fn take_awaited_write(&mut self, port: &mut QuickPort<'_>) -> Glance {
+        let header = self.requests_in.peek(&self.region.theirs().requests);
+        let Some(header) = header.filter(|header| header.kind == WRITE) else {
+            return Glance::Undecided;
         };
-        // An impossible acknowledgement is passed over here. Only the peer that made it can suffer.
+        let data = self.plain_payload(&header);
+        if !data.is_some_and(|data| port.write(header.key, header.address, data)) {
+            return Glance::Undecided;
+        }
+        self.hear_silently(&header, port);
+        self.expect_another_like(&header);
+        self.requests_in.advance();
+        self.tell();
+        self.was_idle = !self.requests_in.is_ready(&self.region.theirs().requests);
+        Glance::Wrote
+    }
+
+    /// An impossible acknowledgement is passed over here. Only the peer that made it can suffer.
+    #[inline(always)]
+    fn hear_silently(&mut self, header: &Header, port: &mut QuickPort<'_>) {
         if header.flags & ACKNOWLEDGES != 0
             && self.requests_out.ring.hear(header.acknowledged).is_ok()
         {
             port.acknowledge_silently(self.requests_out.ring.consumed());
         }
-        self.use_up(&header);
-        self.was_idle = false;
-        glance
+    }
+
+    #[inline(always)]
+    fn expect_another_like(&mut self, header: &Header) {
+        let length = header.length as usize;
+        let is_short = header.line == 0 && SHORT_PAYLOAD.contains(&length);
+        self.expected_lines = if is_short {
+            length.div_ceil(LINE_BYTES) as u8
+        } else {
+            0
+        };
     }
 
     /// Moves past a slot that has been carried out, and gives what it cost.
@@ -152,8 +178,7 @@ impl Channel {
             self.tell_now();
         }
         if self.was_idle {
-            let is_short = header.line == 0 && SHORT_PAYLOAD.contains(&(header.length as usize));
-            self.expected_bytes = if is_short { header.length } else { 0 };
+            self.expect_another_like(header);
         } else {
             prefetch_for_reading(
                 self.requests_in
