@@ -109,6 +109,7 @@ impl State {
             .transport
             .post(id, &work, segments, &mut self.objects)?;
         self.objects.endpoints[id].counters.count(operation, length);
+        self.count_poll_by_post();
         Ok(())
     }
 

@@ -60,6 +60,8 @@ pub struct Progress {
     is_attended: bool,
     /// When the count of polls last reached a multiple of `POLLING` without that.
     pace_taken: Instant,
+    /// The post that is under way has collected completions.
+    pub has_post_polled: bool,
     is_software: bool,
     spin: Duration,
     leader: Option<Arc<Parking>>,
@@ -88,6 +90,7 @@ impl Progress {
             empty_polls: 0,
             is_attended: false,
             pace_taken: Instant::now(),
+            has_post_polled: false,
             is_software,
             spin: Duration::from_micros(
                 settings::SPIN_US.number().unwrap_or(0).min(u32::MAX.into()),
@@ -172,6 +175,20 @@ impl State {
     #[inline(always)]
     pub fn poll(&mut self, queue: Option<QueueId>) {
         let moved = self.transport.poll(queue, &mut self.objects);
+        self.count_poll(moved);
+    }
+
+    /// Posts on a sleeping connection are slow, and collect its completions. A program that streams
+    /// would then always find an event waiting, never poll, and so never wake the connection.
+    #[inline(always)]
+    pub fn count_poll_by_post(&mut self) {
+        if std::mem::take(&mut self.objects.progress.has_post_polled) {
+            self.count_poll(true);
+        }
+    }
+
+    #[inline(always)]
+    fn count_poll(&mut self, moved: bool) {
         let (progress, adapter) = (&mut self.objects.progress, self.objects.issuer.adapter);
         progress.count_poll(adapter, moved);
         if progress.is_software

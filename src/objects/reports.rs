@@ -94,6 +94,10 @@ impl Objects {
 }
 
 impl Reporter for Objects {
+    fn polled_by_post(&mut self) {
+        self.progress.has_post_polled = true;
+    }
+
     #[inline(never)]
     fn completed(&mut self, id: EndpointId, completion: &Completion) {
         let ep = &mut self.endpoints[id];

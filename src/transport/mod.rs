@@ -203,6 +203,9 @@ pub trait Reporter {
     fn ended(&mut self, endpoint: EndpointId, ending: Ending, cause: &str, private_data: &[u8]);
 
     fn incident(&mut self, incident: Incident);
+
+    /// A post has done the work of a poll: it has found that earlier requests are complete.
+    fn polled_by_post(&mut self) {}
 }
 
 /// The callers choose the ids, keep within [`Limits`], respect each endpoint's state, and destroy

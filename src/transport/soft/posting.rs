@@ -132,13 +132,22 @@ impl Engine {
                     .push_sent(Sent::new(work, length, mark), id, port.to);
                 connection.has_moved = true;
                 if !connection.is_awake {
-                    self.after_work_on_sleeper(index, to);
+                    self.after_post_on_sleeper(id, index, to);
                 }
                 return Ok(length);
             }
         }
         self.queue_request(id, work, segments, length, to)?;
         Ok(length)
+    }
+
+    #[inline(never)]
+    fn after_post_on_sleeper(&mut self, id: EndpointId, index: usize, to: &mut dyn Reporter) {
+        let awaited = self.resources.endpoints[id].requests.signalled;
+        self.after_work_on_sleeper(index, to);
+        if self.resources.endpoints[id].requests.signalled < awaited {
+            to.polled_by_post();
+        }
     }
 
     #[inline(never)]
