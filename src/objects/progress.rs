@@ -30,6 +30,9 @@ const TICK: Duration = Duration::from_millis(1);
 const TICKS_PER_VISIT: u32 = 16;
 /// This many polls in a row, or in a tick, mean that the program is polling.
 const POLLING: u32 = 16;
+/// Two looks of the keeper's that are closer than this say nothing about polling: it may have had
+/// the program's core in between.
+const LEAST_BETWEEN_LOOKS: Duration = Duration::from_micros(100);
 /// After this many empty polls a caller looks at the descriptor, and lets other processes run.
 const POLLS_PER_SERVICE: u32 = 1024;
 
@@ -448,12 +451,37 @@ pub fn pause(ia: Locked, waited: Duration) -> Option<Locked> {
     unlocked.lock()
 }
 
+/// What the keeper knows of callers' polling.
+struct Pace {
+    /// The count of polls at its last look.
+    polls: u32,
+    /// When it last found that they poll.
+    confirmed: Option<Instant>,
+}
+
+impl Pace {
+    fn is_brisk(&mut self, polls: u32, now: Instant) -> bool {
+        if polls.wrapping_sub(self.polls) >= POLLING {
+            (self.polls, self.confirmed) = (polls, Some(now));
+        } else if self
+            .confirmed
+            .is_none_or(|then| now - then >= LEAST_BETWEEN_LOOKS)
+        {
+            (self.polls, self.confirmed) = (polls, None);
+        }
+        self.confirmed.is_some()
+    }
+}
+
 /// The body of an IA's thread. Returns when the IA has closed.
 pub fn keep(ia: Unlocked) {
-    let mut polls_seen = ia.polls();
+    let mut pace = Pace {
+        polls: ia.polls(),
+        confirmed: None,
+    };
     // A bug must not silently end the progress that the program counts on.
     while catch_unwind(AssertUnwindSafe(|| {
-        while ia.lock().is_some_and(|ia| keep_once(ia, &mut polls_seen)) {}
+        while ia.lock().is_some_and(|ia| keep_once(ia, &mut pace)) {}
     }))
     .is_err()
     {
@@ -462,8 +490,8 @@ pub fn keep(ia: Unlocked) {
     }
 }
 
-/// Says whether the IA is still open. `polls_seen` is the count of polls at the last look.
-fn keep_once(mut ia: Locked, polls_seen: &mut u32) -> bool {
+/// Says whether the IA is still open.
+fn keep_once(mut ia: Locked, pace: &mut Pace) -> bool {
     let state = &mut *ia;
     state.objects.progress.agent_running = None;
     state.transport.service(&mut state.objects);
@@ -471,8 +499,7 @@ fn keep_once(mut ia: Locked, polls_seen: &mut u32) -> bool {
 
     let polls = state.objects.issuer.adapter.polls.load(Relaxed);
     let progress = &mut state.objects.progress;
-    let is_polled =
-        progress.is_software && polls.wrapping_sub(std::mem::replace(polls_seen, polls)) >= POLLING;
+    let is_polled = progress.is_software && pace.is_brisk(polls, Instant::now());
     if let Some(call) = state.objects.next_agent_call() {
         state.hand_over_to_sleepers();
         drop(ia);
@@ -510,11 +537,11 @@ fn keep_once(mut ia: Locked, polls_seen: &mut u32) -> bool {
         if is_called
             || !watches
             || tick == TICKS_PER_VISIT
-            || polls.wrapping_sub(*polls_seen) < POLLING
+            || polls.wrapping_sub(pace.polls) < POLLING
         {
             break;
         }
-        *polls_seen = polls;
+        pace.polls = polls;
     }
     true
 }

@@ -31,6 +31,8 @@ const NUDGE_AFTER: Duration = Duration::from_micros(30);
 const KEEP_MEMORY: Duration = Duration::from_millis(200);
 const POSTS_PER_LOOK: u32 = 32;
 const MAX_DISTRUST: u32 = 4096;
+/// More than a socket holds by default.
+const MAX_STALE_RINGS: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
@@ -507,7 +509,10 @@ impl Link for Connection {
     }
 
     fn on_ready(&mut self, port: &mut Port<'_>) -> Flow<()> {
-        if !handshake::answer_doorbell(&self.socket) {
+        // A sleeper spends no call on finding the socket empty. For a link that is polled again,
+        // each stale ring would interrupt the program.
+        let most = if self.is_awake { MAX_STALE_RINGS } else { 1 };
+        if !handshake::answer_doorbell(&self.socket, most) {
             match open(&mut self.channel).drain(port)? {}
         }
         self.catch_up(port).map(drop)

@@ -134,12 +134,16 @@ pub fn ring_doorbell(socket: impl AsFd) {
     let _ = rustix::net::send(socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
 }
 
-/// Takes one ring off the socket. `false` if the peer has hung up instead.
-pub fn answer_doorbell(socket: impl AsFd) -> bool {
-    match rustix::net::recv(socket, &mut [0], RecvFlags::DONTWAIT) {
-        Ok((length, _)) => length != 0,
-        Err(error) => matches!(error, Errno::AGAIN | Errno::INTR),
+/// Takes up to `most` rings off the socket. `false` if the peer has hung up instead.
+pub fn answer_doorbell(socket: impl AsFd, most: usize) -> bool {
+    for _ in 0..most {
+        match rustix::net::recv(&socket, &mut [0], RecvFlags::DONTWAIT) {
+            Ok((0, _)) => return false,
+            Ok(_) => {}
+            Err(error) => return matches!(error, Errno::AGAIN | Errno::INTR),
+        }
     }
+    true
 }
 
 #[cfg(test)]
