@@ -25,13 +25,16 @@ ours() {
     jq -e ".results[0].$4" "$WORK/client.log"
 }
 
-# ucx TRANSPORT TEST BYTES FIGURE
+# ucx TRANSPORT TEST BYTES FIGURE [written]
+# ucx_perftest never writes its send buffer, so all of it is the kernel's one page of zeros, which is
+# always in cache. With "written" it takes the buffer from malloc, and malloc fills it.
 ucx() {
     local count port=13337 tls=posix,cma,self nanoseconds=$((150 + $3 / 8))
     [ "$1" = shm ] || tls=tcp,self nanoseconds=$((7000 + $3 / 3))
     # About a tenth of a second, as ours.
     count=$((100000000 / nanoseconds + 20))
     server_env=(env "UCX_TLS=$tls" UCX_NET_DEVICES=lo UCX_WARN_UNUSED_ENV_VARS=n)
+    [ -z "${5:-}" ] || server_env+=(UCX_ALLOC_PRIO=heap MALLOC_PERTURB_=1)
     client_env=("${server_env[@]}")
     start_server ucx_perftest -p $port -c "${CPUS[1]}"
     await_server listens_on $port
