@@ -115,6 +115,42 @@ CASE(warm_stream_keeps_each_message_in_its_receive)
     expect_ended(b);
 }
 
+/* As Intel MPI does: a suppressed write, a target that polls an EVD and its memory, and a write in answer. */
+CASE(warm_writes_of_every_short_size_land_exactly)
+{
+    enum { LONGEST = 300, GUARD = 64, WINDOW = LONGEST + 3 * GUARD, SIGNAL_EVERY = 16 };
+    Pair pair = warm(pair_new());
+    for (size_t size = 1; size <= LONGEST; size++)
+        for (int side = 0; side < 2; side++) {
+            End *from = side ? pair.b : pair.a, *to = side ? pair.a : pair.b;
+            /* Every third size goes twice, so that the second is posted with the first in flight. */
+            int count = size % 3 ? 1 : 2;
+            size_t start = GUARD + size * 7 % GUARD, last = (count - 1) * WINDOW + start + size - 1;
+            trying("%zu bytes from side %d", size, side);
+            memset(to->bytes, 0, count * WINDOW);
+            for (int i = 0; i < count; i++) {
+                bool signalled = i == 0 && size % SIGNAL_EVERY == 0;
+                pattern_fill(from->bytes + i * WINDOW + start, size - 1, size + i);
+                from->bytes[i * WINDOW + start + size - 1] = 1;
+                OK(post_flagged(from, WRITE, i * WINDOW + start, size, size, signalled ? 0 : DAT_COMPLETION_SUPPRESS_FLAG));
+            }
+            for (int64_t deadline = now() + settings.patience; !__atomic_load_n(to->bytes + last, __ATOMIC_ACQUIRE);) {
+                expect_empty(to->connection);
+                expect_empty(from->connection);
+                AT_MOST(now(), deadline);
+            }
+            for (int i = 0; i < count; i++) {
+                uint8_t *window = to->bytes + i * WINDOW;
+                ALL_BYTES(window, start, 0);
+                HOLDS(window + start, size - 1, size + i);
+                EQUAL(window[start + size - 1], 1);
+                ALL_BYTES(window + start + size, WINDOW - start - size, 0);
+            }
+            if (size % SIGNAL_EVERY == 0)
+                expect_polled(from->requests, size);
+        }
+}
+
 CASE(warm_key_gains_no_privilege_or_zone)
 {
     Pair pair = pair_new();

@@ -15,6 +15,7 @@ use super::handshake::{self, Kind, Message};
 use super::loan::Process;
 use super::region::{Lane, Region, Role};
 use super::ring::INLINE_BYTES;
+use super::route::WriteRoute;
 use crate::error::{Error, Result, explain};
 use crate::os::fork::Private;
 use crate::os::poller::Interest;
@@ -30,7 +31,6 @@ const NUDGE_AFTER: Duration = Duration::from_micros(30);
 /// How long the bulk areas stay resident after their last use.
 const KEEP_MEMORY: Duration = Duration::from_millis(200);
 const POSTS_PER_LOOK: u32 = 32;
-const MAX_DISTRUST: u32 = 4096;
 /// More than a socket holds by default.
 const MAX_STALE_RINGS: usize = 512;
 
@@ -70,38 +70,6 @@ pub struct Connection {
     stall: Option<(u64, Instant, bool)>,
     /// Our lanes' positions, and since when they have been that.
     quiet_since: Option<(u64, Instant)>,
-}
-
-/// Chooses between the ring and a direct write. The peer's word that it polls can be stale: some
-/// programs poll for a completion, and then spin on memory.
-#[derive(Debug, Default)]
-struct WriteRoute {
-    /// Writes that go direct whatever the peer says, and what that will be after the next nudge.
-    distrust: u32,
-    next_distrust: u32,
-    by_ring_in_a_row: u32,
-    direct_in_a_row: u32,
-}
-
-impl WriteRoute {
-    fn peer_was_away(&mut self) {
-        let was_a_lapse = self.by_ring_in_a_row > 64;
-        self.next_distrust = if was_a_lapse {
-            1
-        } else {
-            (self.next_distrust * 4).clamp(1, MAX_DISTRUST)
-        };
-        self.distrust = self.next_distrust;
-        self.by_ring_in_a_row = 0;
-    }
-
-    /// Says whether to ring the peer too: it may be polling its other connections, and does not
-    /// know that this one is in use.
-    fn went_direct(&mut self) -> bool {
-        self.distrust = self.distrust.saturating_sub(1);
-        self.direct_in_a_row = self.direct_in_a_row.wrapping_add(1);
-        self.direct_in_a_row == 16 || self.direct_in_a_row.is_multiple_of(MAX_DISTRUST)
-    }
 }
 
 #[inline(always)]
@@ -233,18 +201,8 @@ impl Connection {
 
     #[inline(always)]
     fn chooses_ring(&mut self) -> bool {
-        let is_chosen = self.route.distrust == 0
-            && open(&mut self.channel)
-                .region
-                .theirs()
-                .attention
-                .0
-                .is_polling();
-        if is_chosen {
-            self.route.by_ring_in_a_row = self.route.by_ring_in_a_row.saturating_add(1);
-            self.route.direct_in_a_row = 0;
-        }
-        is_chosen
+        let attention = &open(&mut self.channel).region.theirs().attention.0;
+        self.route.chooses_ring(attention)
     }
 
     #[inline(always)]

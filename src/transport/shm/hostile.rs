@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use socket2::{Domain, Socket, Type};
 
-use super::channel::SEND;
+use super::channel::{SEND, WRITE};
 use super::connection::{Connection, Peer};
 use super::handshake::{self, Kind};
 use super::region::{REQUEST_SLOTS, RESPONSE_SLOTS, Region, Role, Side};
@@ -69,6 +69,8 @@ struct Ledger {
 pub struct Tally {
     pub successes: usize,
     pub by_shortcut: usize,
+    pub writes_by_shortcut: usize,
+    pub polls_by_post: usize,
 }
 
 impl Reporter for Ledger {
@@ -98,6 +100,10 @@ impl Reporter for Ledger {
     }
 
     fn incident(&mut self, _: Incident) {}
+
+    fn polled_by_post(&mut self) {
+        self.tally.polls_by_post += 1;
+    }
 }
 
 struct Script<'a>(std::slice::Iter<'a, u8>);
@@ -258,6 +264,7 @@ impl Stage {
                 self.ledger
                     .succeeded(it.endpoint, it.cookie, Operation::Receive, it.length);
             }
+            Polled::Moved => self.ledger.tally.writes_by_shortcut += 1,
             Polled::Undecided => drop(self.engine.poll(Some(QUEUE), &mut self.ledger)),
             _ => {}
         }
@@ -299,6 +306,27 @@ impl Stage {
         (0..count).for_each(|_| self.dequeue());
     }
 
+    /// Writes for a polling program, each on its own, to around the end of their region.
+    fn lone_writes(&mut self, script: &mut Script<'_>) {
+        let (start, keys) = self.regions[0];
+        handshake::ring_doorbell(&self.socket);
+        self.engine.service(&mut self.ledger);
+        for _ in 0..script.byte() % 8 {
+            let (length, is_past_end) = (u32::from(script.byte()), script.byte() > 240);
+            let header = Header {
+                kind: WRITE,
+                address: start + PART as u64 - u64::from(length) + u64::from(is_past_end),
+                key: keys.remote,
+                length,
+                remaining: length,
+                ..Header::default()
+            };
+            self.requests.publish(&self.peer.ours().requests, &header);
+            self.dequeue();
+            self.dequeue();
+        }
+    }
+
     fn scribble(&self, script: &mut Script<'_>) {
         let side = if script.byte().is_multiple_of(2) {
             self.peer.ours()
@@ -316,7 +344,8 @@ impl Stage {
 
     fn step(&mut self, script: &mut Script<'_>) {
         match script.byte() {
-            ..60 => self.post(script),
+            ..50 => self.post(script),
+            50..60 => self.lone_writes(script),
             60..80 => self.stream(script),
             80..130 => {
                 let header = self.header(script);
@@ -369,7 +398,7 @@ pub fn play(bytes: &[u8]) -> Tally {
         ..
     } = stage;
     drop(socket);
-    // The engine takes one ring off the socket each time, and finds the hang-up after the last.
+    // The engine may take only one ring off the socket each time, and finds the hang-up after the last.
     for _ in 0..=bytes.len() + 1 {
         if ledger.is_open {
             engine.service(&mut ledger);
@@ -392,6 +421,38 @@ mod tests {
 
     use proptest::prelude::*;
     use proptest::test_runner::{RngSeed, TestRunner};
+    use rustix::event::{PollFd, PollFlags, poll};
+
+    use super::*;
+
+    #[test]
+    fn a_post_counts_as_a_poll_when_it_collects_a_completion() {
+        let mut arena = vec![UNTOUCHED; 7 * PART];
+        let mut stage = Stage::new(arena.as_mut_ptr() as u64);
+        let mut polls_after_send = |consumed: u32| {
+            (stage.peer.ours().consumed.0.requests).store(consumed, Relaxed);
+            stage.ledger.pending[1].push_back(0);
+            let posted = (stage.engine).post(ENDPOINT, &Work::default(), &[], &mut stage.ledger);
+            posted.unwrap();
+            stage.ledger.tally.polls_by_post
+        };
+        assert_eq!([0, 0, 1, 1, 4].map(&mut polls_after_send), [0, 0, 1, 1, 2]);
+    }
+
+    #[test]
+    fn a_polled_connection_answers_all_its_stale_rings_at_once() {
+        let mut arena = vec![UNTOUCHED; 7 * PART];
+        let mut stage = Stage::new(arena.as_mut_ptr() as u64);
+        let is_signalled = |engine: &Engine| {
+            let mut entries = [PollFd::from_borrowed_fd(engine.descriptor(), PollFlags::IN)];
+            poll(&mut entries, Some(&Default::default())).unwrap() != 0
+        };
+        (0..20).for_each(|_| handshake::ring_doorbell(&stage.socket));
+        stage.engine.attend();
+        assert!(is_signalled(&stage.engine));
+        stage.engine.service(&mut stage.ledger);
+        assert!(!is_signalled(&stage.engine));
+    }
 
     #[test]
     fn no_peer_can_make_the_engine_misbehave() {
@@ -400,17 +461,18 @@ mod tests {
             rng_seed: RngSeed::Fixed(1),
             ..Default::default()
         };
-        let (successes, by_shortcut) = (Cell::new(0), Cell::new(0));
+        let (successes, by_shortcut, writes) = (Cell::new(0), Cell::new(0), Cell::new(0));
         let outcome =
             TestRunner::new(config).run(&prop::collection::vec(any::<u8>(), 0..400), |script| {
                 let tally = super::play(&script);
                 successes.set(successes.get() + tally.successes);
                 by_shortcut.set(by_shortcut.get() + tally.by_shortcut);
+                writes.set(writes.get() + tally.writes_by_shortcut);
                 Ok(())
             });
         outcome.unwrap();
         assert!(
-            successes.get() > 100 && by_shortcut.get() > 100,
+            successes.get() > 100 && by_shortcut.get() > 100 && writes.get() > 100,
             "the scripts hardly got past the first check"
         );
     }

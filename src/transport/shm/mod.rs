@@ -17,6 +17,7 @@ mod models;
 mod outbox;
 mod region;
 mod ring;
+mod route;
 
 use std::io;
 use std::os::fd::AsRawFd;
