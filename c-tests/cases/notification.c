@@ -294,6 +294,31 @@ CASE(disconnect_does_not_overtake_an_establishment_that_has_come)
     expect_working(caller, callee);
 }
 
+static void work_for_a_moment(End *end)
+{
+    DAT_EVENT event;
+    DAT_COUNT more;
+    RETURNS(dat_evd_wait(end->receives, 10 * MILLISECOND, 1, &event, &more), DAT_TIMEOUT_EXPIRED);
+}
+
+/* On an adapter the caller is established before the callee is. On TCP it is the other way round. */
+CASE(disconnect_by_a_callee_does_not_overtake_the_callers_establishment)
+{
+    Pair first = pair_new();
+    End *caller = end_new(first.a->node, .connection = first.a->connection), *callee = end_new(first.b->node);
+    dial(caller, callee->node);
+    DAT_CR_HANDLE request = expect_request(callee->node->requests).cr_handle;
+    hold_thread_of(caller);
+    hold_thread_of(callee);
+    OK(dat_cr_accept(request, callee->ep, 0, NULL));
+    EVENTUALLY((work_for_a_moment(caller), work_for_a_moment(callee), end_state(callee) == DAT_EP_STATE_CONNECTED));
+    expect_connection(callee, ESTABLISHED);
+    OK(dat_ep_disconnect(first.b->ep, DAT_CLOSE_ABRUPT_FLAG));
+    expect_connection(caller, ESTABLISHED);
+    expect_connection(first.a, DISCONNECTED);
+    may_return = true;
+}
+
 #if DAT_ABI == 2
 CASE(cno_descriptor_works_with_epoll)
 {

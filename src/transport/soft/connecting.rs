@@ -98,6 +98,7 @@ impl Engine {
             Ok(link) => {
                 let index = self.add_connection(link, Phase::Dialling(id), Instant::now());
                 self.resources.endpoints[id].connection = Some(index);
+                self.opening.insert(index);
                 self.shake_hands(index, to);
             }
             Err(end) => self.fail_attempt(id, end, to),
@@ -158,7 +159,7 @@ impl Engine {
         let connection = &mut self.connections[index];
         connection.link.accept(private_data, reads)?;
         connection.phase = Phase::Accepting(id);
-        self.accepting.insert(index);
+        self.opening.insert(index);
         self.resources.endpoints[id].connection = Some(index);
         let due = Instant::now() + self.handshake_time;
         self.poller
@@ -182,7 +183,7 @@ impl Engine {
     /// in that order, whichever socket we happen to look at first.
     fn hear_confirmations(&mut self, to: &mut dyn Reporter) {
         let _deferred = defer_cancellation();
-        for index in self.accepting.clone() {
+        for index in self.opening.clone() {
             if self.step_handshake(index, to) {
                 // Left for `service`, since our callers may be walking the polled connections.
                 self.poller
@@ -210,7 +211,7 @@ impl Engine {
             }
             (Ok(Step::Established(private_data)), Phase::Dialling(id) | Phase::Accepting(id)) => {
                 connection.phase = Phase::Open(id);
-                self.accepting.remove(&index);
+                self.opening.remove(&index);
                 self.resources.endpoints[id].attempt = None;
                 self.poller.cancel_alarm(token);
                 self.poller.cancel_alarm(Token::Attempt(id).encode());
@@ -290,7 +291,7 @@ impl Engine {
 
     fn start_parting(&mut self, index: usize) {
         self.forget_recent(index);
-        self.accepting.remove(&index);
+        self.opening.remove(&index);
         self.connections[index].phase = Phase::Parting;
         self.part(index);
     }

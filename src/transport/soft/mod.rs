@@ -164,8 +164,8 @@ pub struct Engine {
     connections: Slab<Connection>,
     /// The open connections that moved lately, which are the ones that callers poll.
     recent: Vec<usize>,
-    /// The connections in `Phase::Accepting`.
-    accepting: BTreeSet<usize>,
+    /// The connections in `Phase::Dialling` or `Phase::Accepting`.
+    opening: BTreeSet<usize>,
     /// A connection has moved and found no room there.
     is_crowded: bool,
     /// Counts the polls that had more than one connection to look at.
@@ -193,7 +193,7 @@ impl Engine {
             resources: Resources::default(),
             connections: Slab::new(),
             recent: Vec::new(),
-            accepting: BTreeSet::new(),
+            opening: BTreeSet::new(),
             is_crowded: false,
             polls_of_several: 0,
             is_attended: false,
