@@ -116,6 +116,15 @@ CASE(opening_grows_the_descriptor_table_to_the_size_of_an_fd_set)
     EQUAL(proc_number("/proc/self/status", "FDSize:", 10), MAX(size, FD_SETSIZE));
 }
 
+CASE(opening_leaves_a_descriptor_table_of_that_size_alone)
+{
+    raise_descriptor_limit(2 * FD_SETSIZE);
+    EQUAL(dup2(STDERR_FILENO, FD_SETSIZE - 1), FD_SETSIZE - 1);
+    long long size = proc_number("/proc/self/status", "FDSize:", 10);
+    node_open();
+    EQUAL(proc_number("/proc/self/status", "FDSize:", 10), size);
+}
+
 static atomic_int signals_taken;
 
 static void count_signal(int number)

@@ -16,9 +16,12 @@ pub fn make_room(descriptor: BorrowedFd<'_>) {
         .current
         .unwrap_or(most)
         .min(most);
-    if has_one_thread() {
+    let last = size as libc::c_int - 1;
+    // SAFETY: it only reads flags, and fails for a descriptor that is not open.
+    let is_large_enough = unsafe { libc::fcntl(last, libc::F_GETFD) } != -1;
+    if !is_large_enough && has_one_thread() {
         // The table keeps its size when the copy is closed. Failure costs only time.
-        let _ = fcntl_dupfd_cloexec(descriptor, size as libc::c_int - 1);
+        let _ = fcntl_dupfd_cloexec(descriptor, last);
     }
 }
 
