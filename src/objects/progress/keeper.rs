@@ -24,9 +24,13 @@ struct Pace {
 }
 
 impl Pace {
+    fn confirm(&mut self, polls: u32, now: Instant) {
+        (self.polls, self.confirmed) = (polls, Some(now));
+    }
+
     fn is_brisk(&mut self, polls: u32, now: Instant) -> bool {
         if polls.wrapping_sub(self.polls) >= POLLING {
-            (self.polls, self.confirmed) = (polls, Some(now));
+            self.confirm(polls, now);
         } else if self
             .confirmed
             .is_none_or(|then| now - then >= LEAST_BETWEEN_LOOKS)
@@ -105,7 +109,7 @@ fn keep_once(mut ia: Locked, pace: &mut Pace) -> bool {
         {
             break;
         }
-        pace.polls = polls;
+        pace.confirm(polls, Instant::now());
     }
     true
 }

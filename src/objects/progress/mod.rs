@@ -182,7 +182,9 @@ impl State {
     /// would then always find an event waiting, never poll, and so never wake the connection.
     #[inline(always)]
     pub fn count_poll_by_post(&mut self) {
-        if std::mem::take(&mut self.objects.progress.has_post_polled) {
+        let progress = &mut self.objects.progress;
+        // A sleeping waiter counts on the connections to signal, and posts do not look for messages.
+        if std::mem::take(&mut progress.has_post_polled) && progress.leader.is_none() {
             self.count_poll(true);
         }
     }
