@@ -109,6 +109,9 @@ impl Link for TcpLink {
                 Progress::Requested(private_data) => return Ok(Step::Offered(private_data)),
                 Progress::Agreed(terms, private_data) => (terms, private_data),
             };
+            if self.peer.ip().to_canonical().is_loopback() {
+                self.wire.widen_window().map_err(|error| failed(&error))?;
+            }
             let mut stream = Stream::new(terms, self.wire.segment_payload(), self.timeout);
             stream.begin(&mut self.wire);
             self.state = State::Opening(Box::new(stream), private_data);

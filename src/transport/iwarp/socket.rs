@@ -20,6 +20,7 @@ const LONGEST_KEEPALIVE: u64 = 32767;
 const LONGEST_USER_TIMEOUT: u64 = i32::MAX as u64;
 /// MPA's floor for the size of a frame.
 const MIN_PAYLOAD: usize = 128;
+const WIDE_WINDOW: libc::c_int = 2 << 20;
 
 #[derive(Debug)]
 pub struct TcpWire(Private<Socket>);
@@ -48,6 +49,27 @@ impl TcpWire {
         let segment = self.0.tcp_mss().unwrap_or(0) as usize;
         let payload = segment.saturating_sub(MAX_HEADER_SIZE + MAX_TRAILER_SIZE) & !3;
         payload.clamp(MIN_PAYLOAD, MAX_PAYLOAD)
+    }
+
+    /// For loopback, where the kernel sizes the window by a round trip of microseconds. A reader that
+    /// falls behind is then left with a few segments, and spends its time acknowledging them.
+    ///
+    /// The kernel makes room for a low-water mark, and keeps it afterwards. Unlike `SO_RCVBUF`, that
+    /// is not capped by `rmem_max`, and leaves its tuning on.
+    pub fn widen_window(&self) -> io::Result<()> {
+        // A refusal of the first costs only speed.
+        (self.set_low_water_mark(WIDE_WINDOW)).map_or(Ok(()), |()| self.set_low_water_mark(1))
+    }
+
+    fn set_low_water_mark(&self, bytes: libc::c_int) -> io::Result<()> {
+        let (socket, size) = (self.0.as_raw_fd(), size_of_val(&bytes) as libc::socklen_t);
+        let value = (&raw const bytes).cast();
+        // SAFETY: the value is readable for its size.
+        match unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, size) }
+        {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
     }
 
     /// As a read of one byte that leaves it there.
@@ -160,4 +182,31 @@ pub fn is_in_state(socket: BorrowedFd<'_>, flags: PollFlags) -> bool {
         &mut [PollFd::new(&socket, flags)],
         Some(&Timespec::default()),
     ) == Ok(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{Ipv4Addr, TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_widened_socket_has_more_room_and_still_signals_one_byte() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let wire = TcpWire::new(Private::new(socket.into()), Duration::from_secs(30)).unwrap();
+        let before = wire.socket().recv_buffer_size().unwrap();
+        wire.widen_window().unwrap();
+        assert!(wire.socket().recv_buffer_size().unwrap() > before);
+
+        let (mut peer, _) = listener.accept().unwrap();
+        peer.write_all(&[1]).unwrap();
+        let patience = Timespec {
+            tv_sec: 20,
+            tv_nsec: 0,
+        };
+        let mut entries = [PollFd::new(wire.socket(), PollFlags::IN)];
+        assert_eq!(poll(&mut entries, Some(&patience)), Ok(1));
+    }
 }
