@@ -151,6 +151,89 @@ CASE(warm_writes_of_every_short_size_land_exactly)
         }
 }
 
+/* One suppressed send at a time, each way, and more bytes in all than any transport's window. */
+CASE(warm_ping_pong_of_suppressed_sends_keeps_every_message)
+{
+    enum { LONGEST = 8192, SIGNAL_EVERY = 16 };
+    Pair pair = warm(pair_new());
+    uint64_t random = settings.seed;
+    for (int exchange = 1; exchange <= rounds(3000, 30000); exchange++)
+        for (int side = 0; side < 2; side++) {
+            End *from = side ? pair.b : pair.a, *to = side ? pair.a : pair.b;
+            size_t size = random_below(&random, exchange % 8 ? LONGEST + 1 : 40);
+            bool signalled = exchange % SIGNAL_EVERY == 0;
+            trying("exchange %d, %zu bytes from side %d", exchange, size, side);
+            pattern_fill(from->bytes + side * 2 * LONGEST, size, exchange);
+            memset(to->bytes + side * 2 * LONGEST, 0, size + 8);
+            OK(post(to, RECEIVE, side * 2 * LONGEST, LONGEST, exchange));
+            OK(post_flagged(from, SEND, side * 2 * LONGEST, size, exchange, signalled ? 0 : DAT_COMPLETION_SUPPRESS_FLAG));
+            Completion done = poll_event(to->receives).event_data.dto_completion_event_data;
+            EQUAL(done.user_cookie.as_64, exchange);
+            EQUAL_BY(status_name, done.status, DAT_DTO_SUCCESS);
+            EQUAL(done.transfered_length, size);
+            HOLDS(to->bytes + side * 2 * LONGEST, size, exchange);
+            ALL_BYTES(to->bytes + side * 2 * LONGEST + size, 8, 0);
+            if (signalled)
+                expect_polled(from->requests, exchange);
+            expect_empty(from->requests);
+        }
+}
+
+/* Writes from `a` while neither end polls, as in a program that only spins on memory. */
+static Pair warm_without_polling(Pair pair)
+{
+    enum { LONGEST = 100, SIGNAL_EVERY = 16 };
+    uint8_t *from = pair.a->bytes, *to = pair.b->bytes;
+    for (int round = 1; round <= 20 * SIGNAL_EVERY + 1; round++) {
+        size_t size = 1 + round % LONGEST;
+        bool signalled = round % SIGNAL_EVERY == 0;
+        trying("write %d", round);
+        /* Calls that earn the lock, and are not polls. */
+        for (int i = 0; i < 8; i++)
+            IN_STATE(pair.a, CONNECTED);
+        memset(to, 0, LONGEST + 8);
+        pattern_fill(from, size - 1, round);
+        from[size - 1] = 1;
+        OK(post_flagged(pair.a, WRITE, 0, size, round, signalled ? 0 : DAT_COMPLETION_SUPPRESS_FLAG));
+        EVENTUALLY(__atomic_load_n(to + size - 1, __ATOMIC_ACQUIRE));
+        HOLDS(to, size - 1, round);
+        ALL_BYTES(to + size, 8, 0);
+        if (signalled)
+            expect_done(pair.a->requests, round, size);
+    }
+    return pair;
+}
+
+CASE(warm_unpolled_write_does_not_overtake_a_waiting_send)
+{
+    Pair pair = warm_without_polling(pair_new());
+    pattern_fill(pair.a->bytes + PAGE, 16, 1);
+    OK(post_flagged(pair.a, SEND, PAGE, 8, 1, DAT_COMPLETION_SUPPRESS_FLAG));
+    OK(post_flagged(pair.a, WRITE, PAGE + 8, 8, 2, DAT_COMPLETION_SUPPRESS_FLAG));
+    nap(QUIET_TIME);
+    ALL_BYTES(pair.b->bytes + PAGE, 16, 0);
+    OK(post(pair.b, RECEIVE, PAGE, 8, 3));
+    OK(post(pair.a, READ, 0, 8, 4));
+    expect_done(pair.a->requests, 4, 8);
+    HOLDS(pair.b->bytes + PAGE, 16, 1);
+}
+
+CASE(warm_unpolled_write_is_still_checked)
+{
+    for (int freed = 0; freed < 2; freed++) {
+        Pair pair = warm_without_polling(pair_new());
+        size_t offset = freed ? PAGE : DEFAULT_SIZE - 7;
+        DAT_LMR_TRIPLET local = local_part(&pair.a->near, 0, 8);
+        DAT_RMR_TRIPLET remote = remote_part(&pair.a->far, offset, 8);
+        memset(pair.a->bytes, 1, 8);
+        if (freed)
+            OK(dat_lmr_free(pair.b->near.lmr));
+        OK(post_segments(pair.a, WRITE, 1, &local, &remote, 9, DAT_COMPLETION_SUPPRESS_FLAG));
+        expect_ended(pair.a);
+        ALL_BYTES(pair.b->bytes + offset, 7, 0);
+    }
+}
+
 CASE(warm_key_gains_no_privilege_or_zone)
 {
     Pair pair = pair_new();

@@ -62,10 +62,15 @@ impl<T> Fifo<T> {
     }
 
     #[inline(always)]
-    pub fn push_back(&mut self, value: T) {
+    pub fn make_room(&mut self) {
         if !self.has_room() {
             self.grow();
         }
+    }
+
+    #[inline(always)]
+    pub fn push_back(&mut self, value: T) {
+        self.make_room();
         // The slot is `None`, which the compiler cannot know.
         std::mem::forget(self.slots[self.place(self.tail)].replace(value));
         self.tail = self.tail.wrapping_add(1);

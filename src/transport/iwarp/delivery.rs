@@ -7,6 +7,7 @@ use super::note::{GREETING_KEY, Note};
 use super::sender::{Asked, Reply, Sender};
 use super::violation::{Fault, Violation};
 use crate::transport::keys::Denial;
+use crate::transport::soft::glance::QuickPort;
 use crate::transport::soft::link::End;
 use crate::transport::soft::memory::Scatter;
 use crate::transport::soft::port::{Arrival, Atomic, Port};
@@ -183,6 +184,24 @@ impl Delivery {
             immediate,
             solicited: header.opcode.is_solicited(),
         });
+    }
+
+    /// Lands a frame that is the whole of the next, plain send, and gives its receive's cookie.
+    #[inline(always)]
+    pub fn receive_quickly(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        port: &mut QuickPort<'_>,
+    ) -> Option<u64> {
+        let is_whole = header.opcode == Opcode::Send && header.is_last && header.offset == 0;
+        if !is_whole || self.check_place(header, Queue::Send).is_err() {
+            return None;
+        }
+        let cookie = port.receive(payload.into())?;
+        self.sequences.advance(Queue::Send);
+        self.written = 0;
+        Some(cookie)
     }
 
     /// Takes a whole frame that is neither a note nor a Terminate.

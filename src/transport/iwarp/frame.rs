@@ -202,7 +202,7 @@ impl Header {
     }
 
     /// `None` until `bytes` holds a whole header. Reserved bits are ignored, as the RFCs ask.
-    #[inline]
+    #[inline(always)]
     pub fn decode(bytes: &[u8]) -> Result<Option<Self>, Violation> {
         let &[high, low, ddp, rdmap, ..] = bytes else {
             return Ok(None);

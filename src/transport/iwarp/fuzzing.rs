@@ -13,7 +13,7 @@ const UNTOUCHED: u8 = 0xa5;
 const MAX_STREAM: usize = 1 << 17;
 
 /// Panics if the input makes the decoder touch what it must not, say something invalid, or act
-/// differently when the stream is split.
+/// differently when the stream is split or glanced at.
 pub fn play_peer(input: &[u8]) {
     let Some((&[options, piece], script)) = input.split_first_chunk() else {
         return;
@@ -29,8 +29,9 @@ pub fn play_peer(input: &[u8]) {
         reads_out: 4,
         ready: option(5).then_some(Ready::ByRead),
     };
-    let [whole, split] = [usize::MAX, piece].map(|piece| {
+    let [whole, split] = [(usize::MAX, false), (piece, option(7))].map(|(piece, glances)| {
         let mut node = Node::new(terms, vec![UNTOUCHED; 5 * AREA], usize::MAX);
+        node.glances = glances;
         let regions = prepare(&mut node, option(6));
         let stream = if option(1) {
             script.to_vec()

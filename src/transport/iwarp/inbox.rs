@@ -54,7 +54,7 @@ impl Inbox {
         self.start += count;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn front(&self) -> Result<Front, Violation> {
         let bytes = self.bytes();
         if self.has_crc {
@@ -73,7 +73,7 @@ impl Inbox {
     }
 
     /// Reads into `direct`, then stages up to `limit` more bytes, with room for `needed` in all.
-    #[inline]
+    #[inline(always)]
     pub fn fill(
         &mut self,
         wire: &mut impl Wire,
@@ -81,7 +81,9 @@ impl Inbox {
         needed: usize,
         limit: usize,
     ) -> io::Result<Filled> {
-        if self.start != 0 {
+        if self.start == self.end {
+            (self.start, self.end) = (0, 0);
+        } else if self.start != 0 {
             self.buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }

@@ -1,6 +1,7 @@
 //! Drives the state machines with a socket and the clock.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -11,10 +12,11 @@ use super::stream::Stream;
 use super::wire::{Wire, would_block};
 use crate::error::Result;
 use crate::os::poller::Interest;
+use crate::transport::soft::glance::{Glance, QuickPort};
 use crate::transport::soft::link::{End, Flow, Link, Parting, ReadDepths, Rest, Step};
-use crate::transport::soft::memory::Gather;
+use crate::transport::soft::memory::{Gather, Source};
 use crate::transport::soft::port::Port;
-use crate::transport::work::Work;
+use crate::transport::work::{Work, WorkFlags};
 use crate::transport::{Outflow, Refusal};
 
 /// Reads that one call spends on emptying a closing socket.
@@ -159,6 +161,20 @@ impl Link for TcpLink {
     ) -> Option<u64> {
         let (stream, wire) = self.open().ok()?;
         stream.send_at_once(wire, work, payload, port, Instant::now)
+    }
+
+    fn send_quickly(&mut self, flags: WorkFlags, payload: Source<'_>) -> Option<NonZeroU64> {
+        let State::Open(stream) = &mut self.state else {
+            return None;
+        };
+        stream.send_quickly(&mut self.wire, flags, payload, Instant::now)
+    }
+
+    fn glance(&mut self, port: &mut QuickPort<'_>) -> Glance {
+        match &mut self.state {
+            State::Open(stream) => stream.glance(&mut self.wire, port, Instant::now),
+            _ => Glance::Undecided,
+        }
     }
 
     fn transmit(&mut self, port: &mut Port<'_>) -> Flow<()> {

@@ -98,7 +98,7 @@ impl Outbox {
     }
 
     /// Queues one frame, whose length is that of `payload`.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, mut header: Header, payload: Gather<'_>) {
         header.length = payload.length();
         let start = self.bytes.len();
@@ -170,7 +170,7 @@ impl Outbox {
         }
         pieces.push(last_seam[..trailer].into());
         let offered = pieces.iter().map(Source::length).sum();
-        let outcome = wire.write(&pieces);
+        let outcome = wire.write_gathered(&pieces);
         drop(pieces);
 
         let mut left = self.account(outcome, offered);
@@ -190,7 +190,7 @@ impl Outbox {
     }
 
     /// Writes what is pending, and says whether the wire may take more.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, wire: &mut impl Wire) -> bool {
         if self.failure.is_some() {
             return false;
@@ -198,7 +198,7 @@ impl Outbox {
         if self.pending() == 0 {
             self.is_blocked = false;
         } else {
-            let outcome = wire.write(&[self.bytes[self.start..].into()]);
+            let outcome = wire.write(&self.bytes[self.start..]);
             let count = self.account(outcome, self.pending());
             self.discard(count);
         }

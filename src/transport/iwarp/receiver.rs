@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use smallvec::SmallVec;
 
 use super::delivery::Delivery;
@@ -19,6 +20,7 @@ use super::sender::Sender;
 use super::violation::Complaint;
 use super::wire::{Wire, would_block};
 use crate::transport::Ending;
+use crate::transport::soft::glance::{Glance, QuickPort};
 use crate::transport::soft::link::{End, Flow};
 use crate::transport::soft::port::Port;
 
@@ -30,6 +32,8 @@ const LAST_WORD: usize = 8;
 const SEAM: usize = LAST_WORD + MAX_TRAILER_SIZE + MAX_HEADER_SIZE;
 /// The work after which one call gives way to other connections, in the units of [`note::cost`].
 const BUDGET: u64 = 1 << 20;
+/// Kin are told each time that this much has been consumed.
+const REPORT_STEP: u64 = WINDOW / 4;
 /// The window, and the frames that may begin just inside it.
 const BACKLOG_LIMIT: u64 = WINDOW + (1 << 17);
 
@@ -59,6 +63,8 @@ enum Need {
 pub struct Receiver {
     inbox: Inbox,
     delivery: Delivery,
+    /// What a glance has read and left. It stands for the first read of the next `pump`.
+    read_ahead: Option<Filled>,
     /// The frame whose payload is being placed, and how much of it has been.
     placing: Option<(Header, usize)>,
     /// The staged request at which reading has stopped.
@@ -97,6 +103,7 @@ impl Receiver {
         Self {
             inbox: Inbox::new(has_crc),
             delivery: Delivery::default(),
+            read_ahead: None,
             placing: None,
             paused_at: None,
             backlog: VecDeque::new(),
@@ -111,6 +118,7 @@ impl Receiver {
         }
     }
 
+    #[inline]
     pub fn is_reading(&self) -> bool {
         self.paused_at.is_none() && self.parting.is_none()
     }
@@ -128,6 +136,7 @@ impl Receiver {
     }
 
     /// Whether the peer has begun something that only it can finish.
+    #[inline(always)]
     pub fn awaits_rest(&self) -> bool {
         let is_within_frame = self.placing.is_some() || !self.inbox.bytes().is_empty();
         let is_within_message = self.backlog.is_empty() && self.delivery.is_within_message();
@@ -172,6 +181,7 @@ impl Receiver {
         let oldest = self.backlog.front().map(|(header, _)| header);
         (oldest.or(self.paused_at.as_ref())).is_some_and(|header| is_ready(header, port, sender))
             || (self.paused_at.is_some() && self.may_look_behind(sender))
+            || self.read_ahead.is_some()
     }
 
     /// Whole messages in the backlog, whose sends the peer's program may have seen complete.
@@ -187,6 +197,45 @@ impl Receiver {
         }
     }
 
+    /// Reads once, between messages, and lands what has come if it is one plain send.
+    #[inline(always)]
+    pub fn glance(
+        &mut self,
+        wire: &mut impl Wire,
+        port: &mut QuickPort<'_>,
+        sender: &mut Sender,
+    ) -> Glance {
+        let is_usual = self.is_reading()
+            && self.backlog.is_empty()
+            && self.lag == Lag::None
+            && !self.awaits_rest();
+        if !is_usual {
+            return Glance::Undecided;
+        }
+        let filled = match self.inbox.fill(wire, &mut [], 1, usize::MAX) {
+            Ok(filled) if filled.total != 0 => filled,
+            Err(error) if would_block(&error) => return Glance::Idle,
+            outcome => {
+                self.part(self.end_of_stream(outcome.err(), sender), wire, sender);
+                return Glance::Undecided;
+            }
+        };
+        self.has_heard = true;
+        if let Ok(Front::Whole(header)) = self.inbox.front()
+            && header.frame_size() == filled.total
+            && self.consumed - self.reported + note::cost(1, header.length) < REPORT_STEP
+            && let payload = &self.inbox.bytes()[header.size()..][..header.length]
+            && let Some(cookie) = self.delivery.receive_quickly(&header, payload, port)
+        {
+            sender.hear_frame();
+            self.count(&header);
+            self.inbox.consume(filled.total);
+            return Glance::Received(cookie);
+        }
+        self.read_ahead = Some(filled);
+        Glance::Undecided
+    }
+
     /// Takes in a bounded batch, and says whether anything moved.
     #[inline]
     pub fn pump(
@@ -196,8 +245,8 @@ impl Receiver {
         sender: &mut Sender,
     ) -> Flow<bool> {
         let before = self.consumed;
-        let mut bytes_read = 0;
-        let mut may_read = true;
+        let (mut bytes_read, mut may_read) =
+            (self.read_ahead.take()).map_or((0, true), |it| (it.total as u64, it.may_have_more));
         if !self.backlog.is_empty() {
             self.work_off_backlog(port, sender)?;
         }
@@ -227,7 +276,7 @@ impl Receiver {
         if !may_read && self.paused_at.is_none() && self.backlog.is_empty() {
             self.lag = Lag::None;
         }
-        if self.consumed - self.reported >= WINDOW / 4 {
+        if self.consumed - self.reported >= REPORT_STEP {
             self.report(sender);
         }
         if self.parting.is_some() {
@@ -413,7 +462,7 @@ impl Receiver {
         sender: &mut Sender,
     ) -> Flow<io::Result<Filled>> {
         let Some((header, done)) = &mut self.placing else {
-            return Ok(Err(io::ErrorKind::WouldBlock.into()));
+            return Ok(Err(Errno::AGAIN.into()));
         };
         let room = (self.delivery.room(header, port, sender))
             .map_err(|fault| sender.accuse(fault, &header.encode(), &[]))?;

@@ -222,7 +222,7 @@ impl Sender {
     }
 
     /// Frames a small send or write, if nothing stands in its way, and says whether it did.
-    #[inline]
+    #[inline(always)]
     pub fn put_small(&mut self, work: &Work, payload: Gather<'_>) -> bool {
         let is_possible = payload.length() <= COPY_LIMIT.min(self.outbox.max_payload())
             && self.gate == Gate::Open
@@ -243,15 +243,19 @@ impl Sender {
         self.allowance() != 0 && (self.is_kin || self.reply_offset == 0)
     }
 
+    /// Whether there is something to write, apart from the endpoint's queued requests.
+    #[inline(always)]
+    pub fn has_own_work(&self) -> bool {
+        self.outbox.pending() != 0
+            || self.wants_room()
+            || self.owes_replies()
+            || !self.notes.is_empty()
+    }
+
     /// Writes a bounded batch, and says whether any byte left.
     #[inline]
     pub fn pump(&mut self, wire: &mut impl Wire, port: &mut Port<'_>) -> Flow<bool> {
-        let has_work = self.outbox.pending() != 0
-            || self.wants_room()
-            || port.has_unsent()
-            || self.owes_replies()
-            || !self.notes.is_empty()
-            || port.is_finishing();
+        let has_work = self.has_own_work() || port.quick().has_work_for_link();
         if has_work && self.can_write() {
             self.write_batch(wire, port)
         } else {

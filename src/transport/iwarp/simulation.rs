@@ -5,6 +5,8 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
+
 use super::frame::MAX_PAYLOAD;
 use super::startup::Terms;
 use super::stream::Stream;
@@ -13,6 +15,7 @@ use crate::os::poller::Interest;
 use crate::transport::id::{EndpointId, ListenerId, OfferId, QueueId, ZoneId};
 use crate::transport::keys::Access;
 use crate::transport::soft::Engine;
+use crate::transport::soft::glance::Glance;
 use crate::transport::soft::link::{End, Flow, Rest};
 use crate::transport::soft::memory::{Source, Target};
 use crate::transport::soft::port::Port;
@@ -37,7 +40,7 @@ impl Wire for MemoryWire {
     fn read(&mut self, direct: &mut [Target<'_>], buffer: &mut [u8]) -> io::Result<usize> {
         assert!(!buffer.is_empty());
         if self.incoming.is_empty() && !self.has_ended {
-            return Err(io::ErrorKind::WouldBlock.into());
+            return Err(Errno::AGAIN.into());
         }
         let mut source = Source::from(&*self.incoming.make_contiguous());
         let available = source.length();
@@ -51,7 +54,7 @@ impl Wire for MemoryWire {
         Ok(count)
     }
 
-    fn write(&mut self, pieces: &[Source<'_>]) -> io::Result<usize> {
+    fn write_gathered(&mut self, pieces: &[Source<'_>]) -> io::Result<usize> {
         self.writes += 1;
         let before = self.outgoing.len();
         for piece in pieces {
@@ -60,7 +63,7 @@ impl Wire for MemoryWire {
             self.outgoing.extend(bytes);
         }
         match self.outgoing.len() - before {
-            0 => Err(io::ErrorKind::WouldBlock.into()),
+            0 => Err(Errno::AGAIN.into()),
             count => Ok(count),
         }
     }
@@ -108,6 +111,8 @@ pub struct Node {
     pub completions: Completions,
     pub now: Instant,
     pub end: Option<Box<End>>,
+    /// `work` tries the shortcut first, as a dequeue does.
+    pub glances: bool,
     /// Never resized, since it is registered.
     pub memory: Vec<u8>,
 }
@@ -142,6 +147,7 @@ impl Node {
             completions: Completions::default(),
             now: Instant::now(),
             end: None,
+            glances: false,
             memory,
         }
     }
@@ -191,10 +197,14 @@ impl Node {
 
     /// Works as the engine would have it, only when woken, and gives the time of its next alarm.
     pub fn work(&mut self) -> Option<Instant> {
-        let now = self.now;
+        let (now, glances) = (self.now, self.glances);
         loop {
             let rest = self.call(|stream, wire, port| {
-                stream.progress(wire, port)?;
+                match glances.then(|| port.glance(|port| stream.glance(wire, port, || now))) {
+                    Some(Glance::Idle) => assert!(!stream.progress(wire, port)?),
+                    Some(Glance::Received(_) | Glance::Wrote) => {}
+                    Some(Glance::Undecided) | None => drop(stream.progress(wire, port)?),
+                }
                 stream.rest(wire, port, || now)
             })?;
             let (interest, wire) = (self.stream.interest(), &self.wire);

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{RecvFlags, recv};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 use smallvec::SmallVec;
 use socket2::{Socket, TcpKeepalive};
 
@@ -86,73 +86,63 @@ fn vector(start: *const u8, length: usize) -> libc::iovec {
     }
 }
 
-fn message_of(vectors: &mut [libc::iovec]) -> libc::msghdr {
-    // SAFETY: all zeros is a message with no name, vectors or control data.
-    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    message.msg_iov = vectors.as_mut_ptr();
-    message.msg_iovlen = vectors.len() as _;
-    message
-}
-
-/// Makes one of the four calls that move bytes. Not through libc's functions, where a thread can be
-/// cancelled. The socket is non-blocking, so no call is ever interrupted.
-///
-/// # Safety
-/// `data` and `rest` are what the call expects after the socket, and any arguments beyond are null.
-#[inline]
-unsafe fn transfer<T>(
-    call: libc::c_long,
-    socket: &Socket,
-    data: *const T,
-    rest: [usize; 2],
-) -> io::Result<usize> {
-    let socket = socket.as_raw_fd() as usize;
-    // SAFETY: the caller's promise.
-    let result = unsafe { libc::syscall(call, socket, data, rest[0], rest[1], 0usize, 0usize) };
-    usize::try_from(result).map_err(|_| io::Error::last_os_error())
-}
-
-impl Wire for TcpWire {
-    #[inline]
-    fn read(&mut self, direct: &mut [Target<'_>], buffer: &mut [u8]) -> io::Result<usize> {
-        let (start, length) = (buffer.as_mut_ptr(), buffer.len());
-        if direct.is_empty() {
-            // SAFETY: the buffer is writable for its length.
-            return unsafe { transfer(libc::SYS_recvfrom, &self.0, start, [length, 0]) };
-        }
-        let direct = direct.iter().map(|it| vector(it.as_ptr(), it.length()));
-        let mut vectors: SmallVec<[_; 4]> = direct.collect();
-        vectors.push(vector(start, length));
-        let mut message = message_of(&mut vectors);
-        // SAFETY: the message is writable, and so is each vector, being a target or the buffer.
-        unsafe { transfer(libc::SYS_recvmsg, &self.0, &raw mut message, [0, 0]) }
+impl TcpWire {
+    /// Makes `recvmsg` or `sendmsg`. Not through libc's functions, where a thread can be cancelled;
+    /// rustix, too, goes round those. The socket is non-blocking, so no call is ever interrupted.
+    ///
+    /// # Safety
+    /// The call may use the memory that `vectors` name.
+    unsafe fn transfer(
+        &self,
+        call: libc::c_long,
+        vectors: &mut [libc::iovec],
+        flags: libc::c_int,
+    ) -> io::Result<usize> {
+        // SAFETY: all zeros is a message with no name, vectors or control data.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        message.msg_iov = vectors.as_mut_ptr();
+        message.msg_iovlen = vectors.len() as _;
+        let socket = self.0.as_raw_fd() as usize;
+        // SAFETY: the message is a live local, and the rest is the caller's promise.
+        let result = unsafe { libc::syscall(call, socket, &raw mut message, flags as usize) };
+        usize::try_from(result).map_err(|_| io::Error::last_os_error())
     }
 
-    #[inline]
-    fn write(&mut self, pieces: &[Source<'_>]) -> io::Result<usize> {
-        let flags = libc::MSG_NOSIGNAL as usize;
-        if let [only] = pieces {
-            // SAFETY: a source is readable for its length.
-            return unsafe {
-                transfer(
-                    libc::SYS_sendto,
-                    &self.0,
-                    only.as_ptr(),
-                    [only.length(), flags],
-                )
-            };
+    #[inline(never)]
+    fn read_scattered(
+        &mut self,
+        direct: &mut [Target<'_>],
+        buffer: &mut [u8],
+    ) -> io::Result<usize> {
+        let direct = direct.iter().map(|it| vector(it.as_ptr(), it.length()));
+        let mut vectors: SmallVec<[_; 4]> = direct.collect();
+        vectors.push(vector(buffer.as_mut_ptr(), buffer.len()));
+        // SAFETY: each vector is writable, being a target or the buffer.
+        unsafe { self.transfer(libc::SYS_recvmsg, &mut vectors, 0) }
+    }
+}
+
+/// The plain calls are inlined: where the kernel guards against Spectre, each return after a system
+/// call is mispredicted.
+impl Wire for TcpWire {
+    #[inline(always)]
+    fn read(&mut self, direct: &mut [Target<'_>], buffer: &mut [u8]) -> io::Result<usize> {
+        if !direct.is_empty() {
+            return self.read_scattered(direct, buffer);
         }
+        Ok(recv(&self.0, buffer, RecvFlags::empty())?.0)
+    }
+
+    #[inline(always)]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(send(&self.0, bytes, SendFlags::NOSIGNAL)?)
+    }
+
+    fn write_gathered(&mut self, pieces: &[Source<'_>]) -> io::Result<usize> {
         let pieces = pieces.iter().map(|it| vector(it.as_ptr(), it.length()));
         let mut vectors: SmallVec<[_; 36]> = pieces.collect();
         // SAFETY: each vector is a source, and so is readable.
-        unsafe {
-            transfer(
-                libc::SYS_sendmsg,
-                &self.0,
-                &message_of(&mut vectors),
-                [flags, 0],
-            )
-        }
+        unsafe { self.transfer(libc::SYS_sendmsg, &mut vectors, libc::MSG_NOSIGNAL) }
     }
 
     fn shut(&mut self) {

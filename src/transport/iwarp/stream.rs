@@ -1,5 +1,6 @@
 //! An open connection: both directions, and their timers.
 
+use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use super::burst::Burst;
@@ -13,10 +14,11 @@ use super::watchdog::{Verdict, Watchdog};
 use super::wire::Wire;
 use crate::os::poller::Interest;
 use crate::transport::Outflow;
-use crate::transport::soft::link::{End, Flow, Rest};
-use crate::transport::soft::memory::Gather;
+use crate::transport::soft::glance::{Glance, QuickPort};
+use crate::transport::soft::link::{COMPLETE, End, Flow, Rest};
+use crate::transport::soft::memory::{Gather, Source};
 use crate::transport::soft::port::Port;
-use crate::transport::work::Work;
+use crate::transport::work::{Work, WorkFlags};
 
 /// How long requests that are held up stay on the wire, where they cost no copy.
 const PATIENCE: Duration = Duration::from_millis(5);
@@ -84,6 +86,50 @@ impl Stream {
             self.burst.wrote(&clock);
         }
         Some(outbox.position())
+    }
+
+    /// `send_at_once`, when no completion can follow from the write: the send is suppressed, and
+    /// every request before it is complete.
+    #[inline(always)]
+    pub fn send_quickly(
+        &mut self,
+        wire: &mut impl Wire,
+        flags: WorkFlags,
+        payload: Source<'_>,
+        clock: impl Fn() -> Instant,
+    ) -> Option<NonZeroU64> {
+        let sender = &mut self.sender;
+        let is_alone = sender.outbox.pending() == 0 && sender.awaited.is_empty();
+        if !(flags.contains(WorkFlags::SUPPRESS)
+            && is_alone
+            && sender.put_small(&Work::default(), payload.into()))
+        {
+            return None;
+        }
+        if !self.burst.should_hold(&clock) {
+            sender.outbox.flush(wire);
+            self.burst.wrote(&clock);
+        }
+        self.inflow.restart(self.receiver.consumed());
+        match sender.outbox.pending() {
+            0 => Some(COMPLETE),
+            _ => NonZeroU64::new(sender.outbox.position()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn glance(
+        &mut self,
+        wire: &mut impl Wire,
+        port: &mut QuickPort<'_>,
+        clock: impl Fn() -> Instant,
+    ) -> Glance {
+        // In a pause, no `progress` would follow to deal with what we read and leave.
+        if self.sender.has_own_work() || port.has_work_for_link() || self.inflow.is_paused(clock) {
+            return Glance::Undecided;
+        }
+        self.burst.end();
+        self.receiver.glance(wire, port, &mut self.sender)
     }
 
     pub fn transmit(&mut self, wire: &mut impl Wire, port: &mut Port<'_>) -> Flow<()> {

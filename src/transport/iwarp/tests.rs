@@ -12,7 +12,9 @@ use super::simulation::{ENDPOINT, Node, TIMEOUT};
 use super::startup::{Ready, Terms};
 use super::stream::LAST_CALL;
 use crate::transport::keys::Access;
-use crate::transport::work::{Operation, Segment, Status, Work};
+use crate::transport::soft::glance::Glance;
+use crate::transport::soft::link::COMPLETE;
+use crate::transport::work::{Operation, Segment, Status, Work, WorkFlags};
 use crate::transport::{Ending, Transport};
 
 fn seeded(cases: u32) -> Config {
@@ -34,6 +36,11 @@ fn pattern(length: usize, side: usize) -> Vec<u8> {
 impl Node {
     fn ending(&self) -> Option<Ending> {
         self.end.as_ref().map(|end| end.ending)
+    }
+
+    fn glance(&mut self) -> Option<Glance> {
+        let now = self.now;
+        self.call(|stream, wire, port| Ok(port.glance(|port| stream.glance(wire, port, || now))))
     }
 }
 
@@ -219,10 +226,11 @@ proptest! {
         requests in vec(any_request(), 1..10),
         mut pieces in vec(prop_oneof![1..30usize, 1..70_000usize], 0..8),
         capacity in prop_oneof![500..20_000usize, 1..1usize << 20],
-        [has_crc, greets, receives_late] in any::<[bool; 3]>(),
+        [has_crc, greets, receives_late, glances] in any::<[bool; 4]>(),
     ) {
         let size = requests.iter().map(|request| request.2 + 16).sum();
         let mut pair = Pair::new(size, has_crc, greets, capacity);
+        pair.nodes.iter_mut().for_each(|node| node.glances = glances);
         pieces.push(4001);
         pair.pieces = pieces;
         exchange(pair, &requests, receives_late);
@@ -481,6 +489,84 @@ fn a_burst_shares_writes_and_a_lone_message_never_waits() {
         node.work();
         assert_eq!(node.wire.outgoing.drain(..).len(), 100 * 32);
     }
+}
+
+#[test]
+fn sends_that_are_taken_at_a_glance_still_open_the_window() {
+    const LENGTH: usize = 4000;
+    let count = 2 * WINDOW as usize / LENGTH;
+    let mut pair = Pair::kin(2 * LENGTH);
+    let mut taken_at_a_glance = 0;
+    for _ in 0..count {
+        pair.post_receive(1, 0, 2 * LENGTH);
+        pair.post(0, Operation::Send, [0, 0, LENGTH]);
+        pair.nodes[0].work();
+        assert!(pair.carry(0));
+        match pair.nodes[1].glance() {
+            Some(Glance::Received(_)) => taken_at_a_glance += 1,
+            _ => pair.settle(),
+        }
+    }
+    assert_eq!(pair.completed(1).len(), count);
+    assert!((count - 10..count).contains(&taken_at_a_glance));
+    assert!(pair.nodes[1].memory[..LENGTH] == pattern(LENGTH, 0));
+}
+
+#[test]
+fn a_glance_takes_only_the_whole_next_send() {
+    let next = Header {
+        length: 8,
+        ..Header::new(Opcode::Send, 0, 1, 0)
+    };
+    let changed = |change: fn(&mut Header)| {
+        let mut header = next;
+        change(&mut header);
+        header
+    };
+    let broken = Some(Ending::Broken);
+    for (header, arrivals, ending) in [
+        (next, 1, None),
+        (changed(|it| it.opcode = Opcode::SendSolicited), 1, None),
+        (changed(|it| it.is_last = false), 0, None),
+        (changed(|it| it.opcode = Opcode::SendInvalidate), 0, broken),
+        (changed(|it| it.sequence = 2), 0, broken),
+        (changed(|it| it.offset = 4), 0, broken),
+        (changed(|it| it.length = 36), 0, broken),
+    ] {
+        let mut pair = Pair::kin(64);
+        pair.post_receive(1, 0, 32);
+        let [_, node] = &mut pair.nodes;
+        node.wire.incoming.extend(header.encode());
+        node.wire.incoming.resize(header.frame_size(), 0);
+        let is_taken = matches!(node.glance(), Some(Glance::Received(_)));
+        assert_eq!(is_taken, header == next, "{header:?}");
+        node.work();
+        assert_eq!(
+            (node.completions.0.len(), node.ending()),
+            (arrivals, ending)
+        );
+        assert!(node.memory[32..] == pattern(64, 1)[32..]);
+    }
+}
+
+#[test]
+fn a_quick_send_is_complete_only_when_it_and_all_before_it_are() {
+    let send = |node: &mut Node, flags| {
+        let (now, payload) = (node.now, b"12345678"[..].into());
+        (node.stream).send_quickly(&mut node.wire, flags, payload, || now)
+    };
+    let [mut node, _] = Pair::new(8, false, true, 48 + 32).nodes;
+    assert_eq!(send(&mut node, WorkFlags::empty()), None);
+    assert_eq!(send(&mut node, WorkFlags::SUPPRESS), Some(COMPLETE));
+    assert_eq!(send(&mut node, WorkFlags::SUPPRESS), Some(COMPLETE));
+    // The wire has room for half of the third.
+    assert!(send(&mut node, WorkFlags::SUPPRESS).is_some_and(|mark| mark != COMPLETE));
+    assert_eq!(send(&mut node, WorkFlags::SUPPRESS), None);
+
+    let mut pair = Pair::kin(8);
+    pair.post(0, Operation::Read, [0, 0, 8]);
+    pair.nodes[0].work();
+    assert_eq!(send(&mut pair.nodes[0], WorkFlags::SUPPRESS), None);
 }
 
 #[test]

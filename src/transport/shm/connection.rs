@@ -226,19 +226,26 @@ impl Connection {
 
     #[inline(never)]
     fn write_directly(&mut self, work: &Work, payload: Gather<'_>, port: &mut Port<'_>) -> bool {
-        let channel = open(&mut self.channel);
-        let is_in_reach = channel
-            .process
-            .as_ref()
-            .is_some_and(|it| !it.is_out_of_reach());
-        if !is_in_reach || !(1..=direct::MAX_BYTES).contains(&payload.length()) {
+        if !self.can_write_directly(payload.length()) {
             return false;
         }
         // It must not overtake a request in the ring. A fault here is met again by the next poll.
+        let channel = open(&mut self.channel);
         if port.has_sent() && (channel.hear_consumed(port).is_err() || port.has_sent()) {
             return false;
         }
-        let destination = (work.remote_key, work.remote_address);
+        self.write_past_ring((work.remote_key, work.remote_address), payload)
+    }
+
+    #[inline(always)]
+    fn can_write_directly(&mut self, length: usize) -> bool {
+        let process = open(&mut self.channel).process.as_ref();
+        process.is_some_and(|it| !it.is_out_of_reach()) && (1..=direct::MAX_BYTES).contains(&length)
+    }
+
+    #[inline(always)]
+    fn write_past_ring(&mut self, destination: (u32, u64), payload: Gather<'_>) -> bool {
+        let channel = open(&mut self.channel);
         let has_landed = channel.process.as_mut().is_some_and(|target| {
             self.writer
                 .write(destination, payload, &channel.region, target)
@@ -386,6 +393,14 @@ impl Link for Connection {
         };
         (payload.length() <= SMALLEST_CHUNK && self.chooses_ring())
             .then(|| self.push_whole(&work, payload))?
+    }
+
+    fn write_in_sleep(&mut self, key: u32, address: u64, payload: Source<'_>) -> bool {
+        let peer = &open(&mut self.channel).region.theirs().attention.0;
+        // A write that the writer turned down here would be counted again by `send_at_once`.
+        !(self.route.prefers_ring(peer) || self.writer.may_be_in_stream())
+            && self.can_write_directly(payload.length())
+            && self.write_past_ring((key, address), payload.into())
     }
 
     fn send_at_once(

@@ -99,8 +99,9 @@ impl Lender {
 #[derive(Debug)]
 pub struct Writer {
     writes: u64,
-    seen_alive: Option<Instant>,
-    last_finished: Instant,
+    /// Both are deadlines, so that a write has only to compare before it leaves.
+    alive_until: Option<Instant>,
+    gap_from: Instant,
     without_gap: u32,
 }
 
@@ -108,13 +109,19 @@ impl Writer {
     pub fn new() -> Self {
         Self {
             writes: 0,
-            seen_alive: None,
-            last_finished: Instant::now(),
+            alive_until: None,
+            gap_from: Instant::now(),
             without_gap: 0,
         }
     }
 
+    #[inline(always)]
+    pub fn may_be_in_stream(&self) -> bool {
+        self.without_gap != 0
+    }
+
     /// Says whether the write has landed. If not, its last byte has not, and the ring takes it.
+    #[inline(always)]
     pub fn write(
         &mut self,
         (key, address): (u32, u64),
@@ -141,24 +148,23 @@ impl Writer {
         let has_landed = is_granted(region, key, address, length as u64)
             && target.write(payload, &write.destination[..if tail == 0 { 1 } else { 2 }]);
         write.current.store(self.writes << 32, Release);
-        self.last_finished = Instant::now();
+        self.gap_from = Instant::now() + STREAM_GAP;
         has_landed
     }
 
+    #[inline(always)]
     fn is_worthwhile(&mut self, target: &mut Process) -> bool {
         let now = Instant::now();
-        let has_gap = now - self.last_finished >= STREAM_GAP;
+        let has_gap = now >= self.gap_from;
         self.without_gap = if has_gap { 0 } else { self.without_gap + 1 };
-        if self
-            .seen_alive
-            .is_none_or(|seen| now - seen > LIVENESS_HOLDS)
-        {
-            self.seen_alive = target.is_still_there().then_some(now);
+        if self.alive_until.is_none_or(|until| now > until) {
+            self.alive_until = target.is_still_there().then(|| now + LIVENESS_HOLDS);
         }
-        self.without_gap < STREAM_WRITES && self.seen_alive.is_some()
+        self.without_gap < STREAM_WRITES && self.alive_until.is_some()
     }
 }
 
+#[inline(always)]
 fn is_granted(region: &Region, key: u32, address: u64, length: u64) -> bool {
     let entry = &region.theirs().grants.0.0[key as usize % GRANTS];
     let holds_key = || key != 0 && entry.key.load(Acquire) == key;

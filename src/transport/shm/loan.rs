@@ -17,7 +17,7 @@ use socket2::Socket;
 
 use crate::os::fork::Private;
 use crate::os::thread::defer_cancellation;
-use crate::transport::soft::memory::{Gather, Target};
+use crate::transport::soft::memory::{Gather, Source, Target};
 
 /// The kernel needs a fraction of a millisecond for our longest copy. A peer that takes this long
 /// is stopped.
@@ -97,14 +97,24 @@ impl Process {
     }
 
     /// Says whether all of it was written.
+    #[inline(always)]
     pub fn write(&mut self, payload: Gather<'_>, destination: &[RemoteRange]) -> bool {
         let length = payload.length();
-        let local: SmallVec<[libc::iovec; 4]> = payload
-            .map(|piece| libc::iovec {
-                iov_base: piece.as_ptr() as _,
-                iov_len: piece.length(),
-            })
-            .collect();
+        let vector = |piece: Source<'_>| libc::iovec {
+            iov_base: piece.as_ptr() as _,
+            iov_len: piece.length(),
+        };
+        let (one, several): (_, SmallVec<[_; 4]>);
+        let local: &[libc::iovec] = match { payload }.next() {
+            Some(whole) if whole.length() == length => {
+                one = [vector(whole)];
+                &one
+            }
+            _ => {
+                several = payload.map(vector).collect();
+                &several
+            }
+        };
         let (remote, pieces) = (destination.as_ptr().cast(), destination.len());
         // SAFETY: the local pieces are readable, and `remote` has the layout of iovecs. Whatever the
         // peer does to those, only its own memory is written.

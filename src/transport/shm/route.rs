@@ -18,8 +18,13 @@ pub struct WriteRoute {
 
 impl WriteRoute {
     #[inline(always)]
+    pub fn prefers_ring(&self, peer: &Attention) -> bool {
+        self.distrust == 0 && peer.is_polling()
+    }
+
+    #[inline(always)]
     pub fn chooses_ring(&mut self, peer: &Attention) -> bool {
-        let is_chosen = self.distrust == 0 && peer.is_polling();
+        let is_chosen = self.prefers_ring(peer);
         if is_chosen {
             self.by_ring_in_a_row = self.by_ring_in_a_row.saturating_add(1);
             self.direct_in_a_row = 0;

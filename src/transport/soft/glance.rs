@@ -63,6 +63,12 @@ impl QuickPort<'_> {
         is_usual
     }
 
+    /// Whether requests wait to leave, or a graceful disconnect to be carried out.
+    #[inline(always)]
+    pub fn has_work_for_link(&self) -> bool {
+        !self.endpoint.requests.unsent.is_empty() || self.endpoint.is_finishing
+    }
+
     /// Whether every request that is not complete has left, and will complete silently.
     #[inline(always)]
     pub fn has_only_silent_requests(&self) -> bool {

@@ -119,12 +119,15 @@ pub enum Rest {
     Asleep(Option<Instant>),
 }
 
+/// In place of a mark: the request is suppressed, and it and all before it are complete.
+pub const COMPLETE: NonZeroU64 = NonZeroU64::MAX;
+
 /// One connection, from its handshake to its goodbye.
 ///
 /// An open link is awake or asleep. Awake, it is polled: `progress` all the time while callers are
 /// around, and `inspect` about every millisecond. Asleep, it counts on its socket, and the engine
-/// calls `rest` again after anything that it does to the link. The engine reads `interest` after
-/// every call except those to an awake link's `send_at_once`, `transmit` and `progress`.
+/// calls `rest` again after anything but `write_in_sleep`. The engine reads `interest` after every
+/// call except that one, and those that move an awake link's bytes.
 pub trait Link: Send {
     fn socket(&self) -> BorrowedFd<'_>;
     /// May be empty while the link is awake, which takes the socket out of the poller.
@@ -149,7 +152,7 @@ pub trait Link: Send {
         port: &mut Port<'_>,
     ) -> Option<u64>;
     /// The same for an awake link that has nothing to look up or report, and gives a mark that is
-    /// not yet acknowledged. Asked first, for a send with no flag but `SUPPRESS`.
+    /// not yet acknowledged, or [`COMPLETE`]. Asked first, for a send with no flag but `SUPPRESS`.
     fn send_quickly(&mut self, _flags: WorkFlags, _payload: Source<'_>) -> Option<NonZeroU64> {
         None
     }
@@ -162,6 +165,11 @@ pub trait Link: Send {
         _payload: Source<'_>,
     ) -> Option<NonZeroU64> {
         None
+    }
+    /// Carries out a whole write while the link sleeps, if it can do so and stay as it is. Asked
+    /// only when every earlier request is complete.
+    fn write_in_sleep(&mut self, _key: u32, _address: u64, _payload: Source<'_>) -> bool {
+        false
     }
     /// Whether the link can tell at a glance that `progress` would do nothing.
     fn is_idle(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use smallvec::smallvec;
 
+use super::link::COMPLETE;
 use super::memory::{Gather, Source};
 use super::queues::{Payload, Receive, Sent, Unsent};
 use super::regions::Buffers;
@@ -45,19 +46,28 @@ impl Shortcuts for Engine {
             && requests.sent.len() < endpoint.config.request_depth as usize
             && requests.sent.has_room()
             && let Some(connection) = endpoint.connection.and_then(|index| self.connections.get_mut(index))
-            && connection.is_awake
             // SAFETY: the segment was just found registered.
             && let payload = unsafe { Source::new(segment.address as _, segment.length as usize) }
-            && let Some(mark) = match work.operation {
-                Operation::Send => connection.link.send_quickly(work.flags, payload),
-                _ => connection.link.write_quickly(work.flags, work.remote_key, work.remote_address, payload),
+            && let (link, key, address) = (&mut connection.link, work.remote_key, work.remote_address)
+            && let Some(mark) = match (work.operation, connection.is_awake) {
+                (Operation::Send, true) => link.send_quickly(work.flags, payload),
+                (Operation::Write, true) => link.write_quickly(work.flags, key, address, payload),
+                // A program that spins on memory never polls, so its connection stays asleep.
+                (Operation::Write, false) => {
+                    let stays_asleep = connection.is_recent && !self.is_attended;
+                    let is_alone = work.flags.contains(WorkFlags::SUPPRESS) && requests.sent.is_empty();
+                    (stays_asleep && is_alone && link.write_in_sleep(key, address, payload)).then_some(COMPLETE)
+                }
+                _ => None,
             }
         {
-            let sent = Sent::new(work, segment.length, mark.get());
-            requests.await_outcome(Sent {
-                awaits_response: false,
-                ..sent
-            });
+            if mark != COMPLETE {
+                let sent = Sent::new(work, segment.length, mark.get());
+                requests.await_outcome(Sent {
+                    awaits_response: false,
+                    ..sent
+                });
+            }
             connection.has_moved = true;
             count();
             return Some(Ok(()));
@@ -115,6 +125,8 @@ impl Engine {
         let total = keys.check_local(endpoint.config.zone, segments, has_response)?;
         let length = request_length(work.operation, total, LIMITS.message_size)?;
         endpoint.last_source.remember(keys, segments);
+        // The shortcut wants room too, even if every request completes as it is posted.
+        endpoint.requests.sent.make_room();
         let requests = &endpoint.requests;
         let is_next = requests.unsent.is_empty()
             && requests.sent.len() < endpoint.config.request_depth as usize

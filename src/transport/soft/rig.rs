@@ -1,12 +1,25 @@
 //! Lets tests and fuzzers work a link's state machines by hand, with no connection in the engine.
 
 use super::Engine;
+use super::glance::{Glance, QuickPort};
 use super::port::Port;
 use super::queues::{Payload, Unsent};
 use super::regions::Buffers;
 use crate::transport::Reporter;
 use crate::transport::id::EndpointId;
-use crate::transport::work::{Segment, Work};
+use crate::transport::work::{Operation, Segment, Work};
+
+impl Port<'_> {
+    /// Runs a link's `glance`, and reports what a dequeue would have returned.
+    pub fn glance(&mut self, glance: impl FnOnce(&mut QuickPort<'_>) -> Glance) -> Glance {
+        let mut port = self.quick();
+        let (outcome, length) = (glance(&mut port), port.received_length);
+        if let Glance::Received(cookie) = outcome {
+            (self.to).succeeded(self.id, cookie, Operation::Receive, length);
+        }
+        outcome
+    }
+}
 
 impl Engine {
     pub fn port<'a>(&'a mut self, id: EndpointId, to: &'a mut dyn Reporter) -> Port<'a> {
