@@ -5,6 +5,7 @@ const Exclusion exclusions[] = {
     {"disconnect_does_not_overtake_an_establishment_that_has_come", VERBS, "the kernel orders these events"},
     {"disconnect_does_not_overtake_an_establishment_that_has_come", TCP, "the callee is established first"},
     {"disconnect_by_a_callee_does_not_overtake_the_callers_establishment", VERBS, "the kernel orders these events"},
+    {"cancellation_waits_for_transfers_too", VERBS, "not promised: a driver's post may act on it"},
     {"keys_follow_no_sequence", VERBS, "the device chooses its keys"},
     {"rmr_limits_the_range", SOFT_ROCE, "the driver checks the bounds of the LMR, not of the window"},
     {"peer_scribbling_on_shared_memory_harms_only_its_connection", TCP | VERBS, "no memory is shared"},

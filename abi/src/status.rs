@@ -41,6 +41,7 @@ pub fn guarded_on_data_path<T: Outcome>(
     function: &'static str,
     body: impl FnOnce() -> Result<T>,
 ) -> DAT_RETURN {
+    let _deferred = udapl::os::thread::defer_cancellation_unless_direct();
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(outcome)) => outcome.status(),
         Ok(Err(error)) => failed(function, error),
@@ -54,6 +55,7 @@ pub fn guarded_shortcut<T: Outcome>(
     function: &'static str,
     body: impl FnOnce() -> Option<Result<T>>,
 ) -> Option<DAT_RETURN> {
+    let _deferred = udapl::os::thread::defer_cancellation_unless_direct();
     Some(match catch_unwind(AssertUnwindSafe(body)) {
         Ok(None) => return None,
         Ok(Some(Ok(outcome))) => outcome.status(),

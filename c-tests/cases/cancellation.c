@@ -2,6 +2,7 @@
 #include "suite.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <unistd.h>
 
 static void *wait_for_ever(void *evd)
@@ -36,4 +37,38 @@ CASE(cancellation_takes_effect_after_the_call)
     CHECK(pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED);
     expect_software(evd, 7);
     OK(dat_evd_free(evd));
+}
+
+static void *transfer_while_cancelled(void *argument)
+{
+    Pair *pair = argument;
+    CHECK(pthread_cancel(pthread_self()) == 0);
+    /* Small messages, for long enough to reach the shortcuts, then one that is not copied. */
+    for (int left = rounds(2000, 20000); left >= 0; left--) {
+        size_t size = left ? 8 : DEFAULT_SIZE;
+        bool signalled = left % 16 == 0;
+        DAT_EVENT event;
+        pattern_fill(pair->a->bytes, size, left);
+        OK(post(pair->b, RECEIVE, 0, size, left));
+        OK(post_flagged(pair->a, SEND, 0, size, left, signalled ? 0 : DAT_COMPLETION_SUPPRESS_FLAG));
+        for (int side = 0; side <= signalled; side++) {
+            while (dat_evd_dequeue(side ? pair->a->requests : pair->b->receives, &event) != DAT_SUCCESS)
+                sched_yield();
+            EQUAL(event.event_data.dto_completion_event_data.user_cookie.as_64, left);
+        }
+        HOLDS(pair->b->bytes, size, left);
+    }
+    pair->a = NULL;
+    pthread_testcancel();
+    return NULL;
+}
+
+CASE(cancellation_waits_for_transfers_too)
+{
+    Pair pair = pair_new();
+    pthread_t thread;
+    void *result;
+    CHECK(pthread_create(&thread, NULL, transfer_while_cancelled, &pair) == 0);
+    CHECK(pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED);
+    CHECK(pair.a == NULL);
 }

@@ -41,6 +41,13 @@ pub fn defer_cancellation() -> Uncancellable {
     Uncancellable(previous)
 }
 
+/// For the data path. On some processors, such as POWER, rustix calls libc after all.
+#[inline(always)]
+pub fn defer_cancellation_unless_direct() -> Option<Uncancellable> {
+    let is_direct = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
+    (!is_direct).then(defer_cancellation)
+}
+
 impl Drop for Uncancellable {
     fn drop(&mut self) {
         // SAFETY: the state is one that the function gave, and the result may be null.
