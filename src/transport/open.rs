@@ -19,9 +19,9 @@ pub enum Family {
 /// The usual cases of the data path, which are inlined into the C functions.
 ///
 /// A post either does all that the `Transport` method would, or nothing, and gives `None`: then that
-/// is called. They report nothing and should neither allocate nor panic, so that they need few
-/// registers. For the same reason a post calls `count` as soon as it has passed its checks, before
-/// a device can refuse it.
+/// is called. They report nothing, and what is inlined should neither allocate nor panic, so that it
+/// needs few registers. For the same reason a post calls `count` as soon as it has passed its
+/// checks, before a device can refuse it.
 pub trait Shortcuts {
     const FAMILY: Family;
 

@@ -184,7 +184,10 @@ impl State {
     pub fn count_poll_by_post(&mut self) {
         let progress = &mut self.objects.progress;
         // A sleeping waiter counts on the connections to signal, and posts do not look for messages.
-        if std::mem::take(&mut progress.has_post_polled) && progress.leader.is_none() {
+        if std::mem::take(&mut progress.has_post_polled)
+            && progress.leader.is_none()
+            && progress.followers.is_empty()
+        {
             self.count_poll(true);
         }
     }

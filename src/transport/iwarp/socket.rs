@@ -87,8 +87,8 @@ fn vector(start: *const u8, length: usize) -> libc::iovec {
 }
 
 impl TcpWire {
-    /// Makes `recvmsg` or `sendmsg`. Not through libc's functions, where a thread can be cancelled;
-    /// rustix, too, goes round those. The socket is non-blocking, so no call is ever interrupted.
+    /// Makes `recvmsg` or `sendmsg`. Not through libc's functions, where a thread can be cancelled.
+    /// The socket is non-blocking, so no call is ever interrupted.
     ///
     /// # Safety
     /// The call may use the memory that `vectors` name.
@@ -186,9 +186,10 @@ mod tests {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let wire = TcpWire::new(Private::new(socket.into()), Duration::from_secs(30)).unwrap();
-        let before = wire.socket().recv_buffer_size().unwrap();
         wire.widen_window().unwrap();
-        assert!(wire.socket().recv_buffer_size().unwrap() > before);
+        let limits = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_rmem").unwrap();
+        let most: usize = limits.split_whitespace().last().unwrap().parse().unwrap();
+        assert!(wire.socket().recv_buffer_size().unwrap() >= (most / 2).min(WIDE_WINDOW as usize));
 
         let (mut peer, _) = listener.accept().unwrap();
         peer.write_all(&[1]).unwrap();

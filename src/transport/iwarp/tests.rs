@@ -6,7 +6,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::frame::{AtomicRequest, Header, MAX_PAYLOAD, Opcode};
+use super::frame::{AtomicRequest, Header, MAX_PAYLOAD, Opcode, seal};
 use super::note::WINDOW;
 use super::simulation::{ENDPOINT, Node, TIMEOUT};
 use super::startup::{Ready, Terms};
@@ -206,7 +206,11 @@ fn exchange(mut pair: Pair, requests: &[(usize, Operation, usize)], receives_lat
         if receives_late {
             pair.wait(Duration::from_millis(30));
         }
-        pair.post_receive(side, start, length);
+        // A glance takes only a message that fits the first half.
+        let spare = pair.nodes[side].memory.len() - start;
+        let is_roomy = start % 16 == 0;
+        let room = if is_roomy { spare } else { length };
+        pair.post_receive(side, start, room);
     }
     pair.settle();
     assert_eq!(pair.endings(), [None, None]);
@@ -524,7 +528,7 @@ fn a_glance_takes_only_the_whole_next_send() {
         header
     };
     let broken = Some(Ending::Broken);
-    for (header, arrivals, ending) in [
+    let cases = [
         (next, 1, None),
         (changed(|it| it.opcode = Opcode::SendSolicited), 1, None),
         (changed(|it| it.is_last = false), 0, None),
@@ -532,12 +536,17 @@ fn a_glance_takes_only_the_whole_next_send() {
         (changed(|it| it.sequence = 2), 0, broken),
         (changed(|it| it.offset = 4), 0, broken),
         (changed(|it| it.length = 36), 0, broken),
-    ] {
-        let mut pair = Pair::kin(64);
+    ];
+    let terms = [(false, true), (true, true), (false, false)];
+    let all = cases.iter().flat_map(|case| terms.map(|it| (*case, it)));
+    for ((header, arrivals, ending), (has_crc, greets)) in all {
+        let mut pair = Pair::new(64, has_crc, greets, 1000);
         pair.post_receive(1, 0, 32);
         let [_, node] = &mut pair.nodes;
-        node.wire.incoming.extend(header.encode());
-        node.wire.incoming.resize(header.frame_size(), 0);
+        let mut frame = header.encode().to_vec();
+        frame.resize(header.frame_size(), 7);
+        seal(&mut frame);
+        node.wire.incoming.extend(frame);
         let is_taken = matches!(node.glance(), Some(Glance::Received(_)));
         assert_eq!(is_taken, header == next, "{header:?}");
         node.work();
@@ -545,8 +554,29 @@ fn a_glance_takes_only_the_whole_next_send() {
             (node.completions.0.len(), node.ending()),
             (arrivals, ending)
         );
+        assert!(arrivals == 0 || node.memory[..8] == [7; 8]);
         assert!(node.memory[32..] == pattern(64, 1)[32..]);
     }
+}
+
+#[test]
+fn a_glance_reads_nothing_during_a_pause() {
+    const LENGTH: usize = 2 << 20;
+    let mut pair = Pair::kin(LENGTH);
+    pair.post(0, Operation::Write, [0, 0, LENGTH]);
+    while pair.nodes[1].memory[LENGTH - 1] != pair.nodes[0].memory[LENGTH - 1] {
+        pair.nodes[0].work();
+        pair.carry(0);
+        let [_, node] = &mut pair.nodes;
+        let now = node.now;
+        node.work();
+        node.call(|stream, wire, port| stream.poll(wire, port, || now));
+    }
+    pair.settle();
+    let [_, node] = &mut pair.nodes;
+    assert!(matches!(node.glance(), Some(Glance::Undecided)));
+    node.now += Duration::from_millis(1);
+    assert!(matches!(node.glance(), Some(Glance::Idle)));
 }
 
 #[test]

@@ -137,6 +137,7 @@ pub trait Link: Send {
     fn is_cheap_to_poll(&self) -> bool;
 
     /// Called once to begin, once after `accept`, and whenever the socket is ready in between.
+    /// May be called when it is not.
     fn handshake(&mut self) -> Flow<Step>;
     /// Fails only for want of a resource, and can then be called again.
     fn accept(&mut self, private_data: &[u8], reads: ReadDepths) -> Result<()>;
