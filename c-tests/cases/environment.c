@@ -3,8 +3,6 @@
 #include "traffic.h"
 
 #include <grp.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sys/syscall.h>
 
 enum { NOBODY = 65534 };
@@ -158,20 +156,9 @@ static void mixed_traffic(Peer *peer)
     peer_finish(peer);
 }
 
-/* As a container's filter does, for every thread of this process. */
 static void forbid_cross_process_copies(void)
 {
-    struct sock_filter rules[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    };
-    struct sock_fprog program = {COUNT_OF(rules), rules};
-    need_from_machine(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) &&
-                          !syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program),
-                      "seccomp filters");
+    filter_calls(SYS_process_vm_writev, SYS_process_vm_readv, false);
 }
 
 CASE(cross_process_copy_forbidden_from_the_start)

@@ -1,6 +1,9 @@
 #include "suite.h"
 
 #include <dirent.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/syscall.h>
 
 int64_t now(void)
 {
@@ -215,4 +218,19 @@ bool logged(const char *first, const char *second)
         found = strcasestr(line, first) && strcasestr(line, second);
     free(log);
     return found;
+}
+
+void filter_calls(int first, int second, bool fatal)
+{
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, first, 1, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, second, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, fatal ? SECCOMP_RET_KILL_PROCESS : SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {COUNT_OF(rules), rules};
+    need_from_machine(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) &&
+                          !syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program),
+                      "seccomp filters");
 }

@@ -62,6 +62,8 @@ int count_descriptors(void);
 int count_threads(void);
 long resident_kib(void);
 void raise_descriptor_limit(int wanted);
+/* As a container's filter does, for every thread: these two system calls give EPERM, or are fatal. */
+void filter_calls(int first, int second, bool fatal);
 /* Whether one line that this case has logged so far holds both texts, in any letter case. */
 bool logged(const char *first, const char *second);
 

@@ -66,6 +66,7 @@ impl TcpLink {
     }
 
     fn start_closing(&mut self, outbox: Outbox) {
+        self.wire.splicer.stop();
         // An outbox that was never used has nothing in flight to protect.
         self.state = match outbox.position() {
             0 => State::Closed,
@@ -198,6 +199,7 @@ impl Link for TcpLink {
 
     fn inspect(&mut self, port: &mut Port<'_>, now: Instant) -> Flow<()> {
         let (stream, wire) = self.open()?;
+        wire.splicer.release_if_idle(|| now);
         stream.inspect(wire, port, || now).map(drop)
     }
 
@@ -216,7 +218,12 @@ impl Link for TcpLink {
 
     fn rest(&mut self, port: &mut Port<'_>) -> Flow<Rest> {
         let (stream, wire) = self.open()?;
-        let rest = stream.rest(wire, port, Instant::now)?;
+        let mut rest = stream.rest(wire, port, Instant::now)?;
+        if let Rest::Asleep(due) = &mut rest
+            && let Some(release) = wire.splicer.release_if_idle(Instant::now)
+        {
+            *due = Some(due.map_or(release, |due| due.min(release)));
+        }
         self.is_awake &= rest == Rest::Busy;
         Ok(rest)
     }

@@ -14,11 +14,13 @@ mod link;
 mod note;
 mod outbox;
 mod place;
+mod race;
 mod receiver;
 mod sender;
 #[cfg(any(test, fuzzing))]
 mod simulation;
 mod socket;
+mod splice;
 mod startup;
 mod stream;
 #[cfg(test)]
@@ -48,6 +50,7 @@ use crate::settings;
 pub struct Tcp {
     place: Place,
     wants_crc: bool,
+    may_splice: bool,
     timeout: Duration,
     type_of_service: u8,
 }
@@ -116,6 +119,7 @@ impl Tcp {
         let tcp = Self {
             place,
             wants_crc: settings::TCP_CRC.is_on(),
+            may_splice: settings::TCP_SPLICE.is_on(),
             timeout: settings::TCP_TIMEOUT.seconds(),
             type_of_service: type_of_service.try_into().unwrap_or_else(|_| {
                 log::warn!("ignoring DAPL_CM_TOS={type_of_service}: expected at most 255");
@@ -138,7 +142,7 @@ impl Tcp {
             class if peer.is_ipv6() => socket.set_tclass_v6(class)?,
             class => socket.set_tos_v4(class)?,
         }
-        TcpWire::new(socket, self.timeout)
+        TcpWire::new(socket, self.timeout, self.may_splice)
     }
 }
 
@@ -169,7 +173,7 @@ impl Medium for Tcp {
         let failed = |error| End::broken(explain("set up its socket", &error));
         let peer = socket.peer_addr().map_err(failed)?.as_socket();
         let peer = peer.ok_or_else(|| End::broken("it has no IP address"))?;
-        let wire = TcpWire::new(socket, self.timeout).map_err(failed)?;
+        let wire = TcpWire::new(socket, self.timeout, self.may_splice).map_err(failed)?;
         let startup = Startup::answer(self.wants_crc);
         Ok(Box::new(TcpLink::new(wire, peer, startup, self.timeout)))
     }

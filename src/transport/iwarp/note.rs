@@ -28,7 +28,7 @@ pub enum Note {
     Hello,
     /// The cost of all the requests that have taken effect.
     Consumed(u64),
-    /// Asks for a `Consumed`, as a sign of life.
+    /// Asks for a `Consumed`: as a sign of life, or to get spliced pages back.
     Ping,
     /// The end of the stream that follows is meant.
     Goodbye,

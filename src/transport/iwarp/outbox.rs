@@ -8,13 +8,15 @@ use std::io;
 use smallvec::SmallVec;
 
 use super::frame::{Header, MAX_HEADER_SIZE, MAX_TRAILER_SIZE, seal};
-use super::wire::{Wire, would_block};
+use super::note::Note;
+use super::wire::{SPLICE_FRAMES, Way, Wire, would_block};
 use crate::transport::soft::memory::{Gather, Source};
 
 /// Up to this size a copy is cheaper than a system call of its own.
 pub const COPY_LIMIT: usize = 8192;
 /// Enough for 1 MiB.
 const FRAMES_AT_ONCE: usize = 17;
+const _: () = assert!(SPLICE_FRAMES + 2 <= FRAMES_AT_ONCE);
 const IDLE_CAPACITY: usize = 16384;
 
 #[derive(Debug, Default)]
@@ -54,6 +56,10 @@ impl Outbox {
     #[inline]
     pub fn max_payload(&self) -> usize {
         self.max_payload
+    }
+
+    pub fn has_crc(&self) -> bool {
+        self.has_crc
     }
 
     /// Bytes that wait here.
@@ -122,7 +128,7 @@ impl Outbox {
         wire: &mut impl Wire,
         first: Header,
         payload: Gather<'_>,
-        allowance: usize,
+        (allowance, way): (usize, Way),
     ) -> Taken {
         let step = self.max_payload;
         let frame = |index: usize| {
@@ -142,9 +148,13 @@ impl Outbox {
             1
         } else {
             let count = payload.length().min(allowance).div_ceil(step);
-            let frames: SmallVec<[_; FRAMES_AT_ONCE]> =
+            let mut frames: SmallVec<[_; FRAMES_AT_ONCE]> =
                 (0..count.min(FRAMES_AT_ONCE)).map(frame).collect();
-            self.write_directly(wire, &frames)
+            if let Way::Spliced { .. } = way {
+                // The answer lets the pages be used again.
+                frames.push((Note::Ping.encode(), Gather::from(&[][..])));
+            }
+            self.write_directly(wire, &frames, way).min(count)
         };
         Taken {
             frames,
@@ -153,7 +163,12 @@ impl Outbox {
     }
 
     /// Says how many of the frames were begun.
-    fn write_directly(&mut self, wire: &mut impl Wire, frames: &[(Header, Gather<'_>)]) -> usize {
+    fn write_directly(
+        &mut self,
+        wire: &mut impl Wire,
+        frames: &[(Header, Gather<'_>)],
+        way: Way,
+    ) -> usize {
         // Each seam is the trailer of one frame and the header of the next.
         let mut seams = [[0; MAX_TRAILER_SIZE + MAX_HEADER_SIZE]; FRAMES_AT_ONCE + 1];
         let mut pieces = SmallVec::<[Source<'_>; 2 * FRAMES_AT_ONCE + 2]>::new();
@@ -170,7 +185,7 @@ impl Outbox {
         }
         pieces.push(last_seam[..trailer].into());
         let offered = pieces.iter().map(Source::length).sum();
-        let outcome = wire.write_gathered(&pieces);
+        let outcome = wire.write_gathered(&pieces, way);
         drop(pieces);
 
         let mut left = self.account(outcome, offered);

@@ -10,7 +10,7 @@ use super::note::{self, GREETING_KEY, Note, WINDOW};
 use super::outbox::{COPY_LIMIT, Outbox};
 use super::startup::{READS_IN, Ready, Terms};
 use super::violation::{Complaint, Fault, Violation};
-use super::wire::Wire;
+use super::wire::{SPLICE_FRAMES, Way, Wire};
 use crate::error::explain;
 use crate::transport::Ending;
 use crate::transport::soft::link::{End, Flow};
@@ -22,6 +22,8 @@ use crate::transport::work::{Operation, Segment, Status, Work, WorkFlags};
 pub const BATCH: usize = 32768;
 /// Bytes after which one call gives way to other connections.
 const BUDGET: u64 = 1 << 20;
+/// A message this long is a stream by itself.
+const LONG_MESSAGE: u32 = 4 << 20;
 
 /// An answer that we owe.
 #[derive(Clone, Copy, Debug)]
@@ -329,7 +331,7 @@ impl Sender {
                 let address = read.sink_address.wrapping_add(self.reply_offset as u64);
                 let header = Header::new(Opcode::ReadResponse, read.sink_key, 0, address);
                 let rest = Gather::from(source).range(self.reply_offset, usize::MAX);
-                let taken = self.outbox.put_message(wire, header, rest, usize::MAX);
+                let taken = (self.outbox).put_message(wire, header, rest, (usize::MAX, Way::Plain));
                 if taken.payload < rest.length() {
                     self.reply_offset += taken.payload;
                     return Ok(true);
@@ -347,6 +349,7 @@ impl Sender {
         port.acknowledge(self.outbox.written());
         let may_ask = self.awaited.len() < self.reads_out;
         let is_oldest = !port.has_sent();
+        let has_successor = port.unsent_count() > 1;
         let Some(request) = port.next_request()? else {
             if port.has_unsent() && self.outbox.pending() != 0 {
                 return Ok(self.outbox.flush(wire));
@@ -374,9 +377,9 @@ impl Sender {
             let mut header = self.header_of(work, request.length as usize);
             header.offset = header.offset.wrapping_add(self.request_offset as u64);
             let rest = request.payload.range(self.request_offset, usize::MAX);
-            let taken = self
-                .outbox
-                .put_message(wire, header, rest, self.allowance());
+            let is_stream = has_successor || request.length >= LONG_MESSAGE;
+            let plan = self.plan_write(wire, rest.length(), is_stream);
+            let taken = self.outbox.put_message(wire, header, rest, plan);
             self.issued += note::cost(taken.frames, taken.payload);
             if self.outbox.has_met_bad_memory() && is_oldest {
                 let end = End::broken("the memory of a posted request is no longer mapped");
@@ -391,6 +394,28 @@ impl Sender {
         }
         port.sent(self.outbox.position());
         Ok(true)
+    }
+
+    /// How much of what is `left` of a request may go now, and in which way.
+    fn plan_write(&mut self, wire: &mut impl Wire, left: usize, is_stream: bool) -> (usize, Way) {
+        // A splice holds back its first byte until its last is copied, which only a stream can afford.
+        let is_long = is_stream && left >= SPLICE_FRAMES * MAX_PAYLOAD;
+        // If the peer is far behind, it or the network is the limit, and not our core.
+        let is_keeping_up = self.is_kin && self.issued - self.consumed <= WINDOW / 2;
+        if !(is_long && is_keeping_up) || self.outbox.has_crc() {
+            return (self.allowance(), Way::Plain);
+        }
+        if !wire.wants_to_splice(self.consumed) {
+            return (self.allowance(), Way::Timed);
+        }
+        let is_last = left <= (SPLICE_FRAMES + 1) * MAX_PAYLOAD;
+        let length = if is_last {
+            left
+        } else {
+            SPLICE_FRAMES * MAX_PAYLOAD
+        };
+        let until = self.issued + note::cost(length.div_ceil(MAX_PAYLOAD), length);
+        (length, Way::Spliced { until })
     }
 
     /// Of the first frame of a send or a write.

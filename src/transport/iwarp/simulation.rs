@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use super::frame::MAX_PAYLOAD;
 use super::startup::Terms;
 use super::stream::Stream;
-use super::wire::Wire;
+use super::wire::{Way, Wire};
 use crate::os::poller::Interest;
 use crate::transport::id::{EndpointId, ListenerId, OfferId, QueueId, ZoneId};
 use crate::transport::keys::Access;
@@ -34,6 +34,13 @@ pub struct MemoryWire {
     pub capacity: usize,
     pub is_shut: bool,
     pub writes: usize,
+    pub splices: bool,
+    /// For each spliced write that is lent: its `until`, and the count of bytes up to its end.
+    pub loans: VecDeque<(u64, usize)>,
+    /// The count of bytes up to the end of the last one that was taken back.
+    pub taken_back: usize,
+    pub bytes_written: usize,
+    pub bytes_read: usize,
 }
 
 impl Wire for MemoryWire {
@@ -51,10 +58,11 @@ impl Wire for MemoryWire {
         }
         let count = available - source.length();
         self.incoming.drain(..count);
+        self.bytes_read += count;
         Ok(count)
     }
 
-    fn write_gathered(&mut self, pieces: &[Source<'_>]) -> io::Result<usize> {
+    fn write_gathered(&mut self, pieces: &[Source<'_>], way: Way) -> io::Result<usize> {
         self.writes += 1;
         let before = self.outgoing.len();
         for piece in pieces {
@@ -62,10 +70,25 @@ impl Wire for MemoryWire {
             Target::from(&mut bytes[..]).copy_from(*piece);
             self.outgoing.extend(bytes);
         }
-        match self.outgoing.len() - before {
-            0 => Err(Errno::AGAIN.into()),
-            count => Ok(count),
+        let count = self.outgoing.len() - before;
+        if count == 0 {
+            return Err(Errno::AGAIN.into());
         }
+        self.bytes_written += count;
+        if let Way::Spliced { until } = way {
+            self.loans.push_back((until, self.bytes_written));
+        }
+        Ok(count)
+    }
+
+    fn wants_to_splice(&mut self, consumed: u64) -> bool {
+        while let Some(&(until, end)) = self.loans.front()
+            && until <= consumed
+        {
+            self.taken_back = end;
+            self.loans.pop_front();
+        }
+        self.splices
     }
 
     fn shut(&mut self) {

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
@@ -11,7 +11,8 @@ use smallvec::SmallVec;
 use socket2::{Socket, TcpKeepalive};
 
 use super::frame::{MAX_HEADER_SIZE, MAX_PAYLOAD, MAX_TRAILER_SIZE};
-use super::wire::Wire;
+use super::splice::Splicer;
+use super::wire::{Way, Wire};
 use crate::os::fork::Private;
 use crate::transport::soft::memory::{Source, Target};
 
@@ -23,11 +24,14 @@ const MIN_PAYLOAD: usize = 128;
 const WIDE_WINDOW: libc::c_int = 2 << 20;
 
 #[derive(Debug)]
-pub struct TcpWire(Private<Socket>);
+pub struct TcpWire {
+    socket: Private<Socket>,
+    pub splicer: Splicer,
+}
 
 impl TcpWire {
     /// The kernel gives up on a host that confirms nothing for `timeout`, keepalives included.
-    pub fn new(socket: Private<Socket>, timeout: Duration) -> io::Result<Self> {
+    pub fn new(socket: Private<Socket>, timeout: Duration, may_splice: bool) -> io::Result<Self> {
         let part =
             |n: u64| Duration::from_secs((timeout.as_secs() / n).clamp(1, LONGEST_KEEPALIVE));
         let keepalive = TcpKeepalive::new()
@@ -37,16 +41,19 @@ impl TcpWire {
         socket.set_tcp_keepalive(&keepalive)?;
         let [shortest, longest] = [1, LONGEST_USER_TIMEOUT].map(Duration::from_millis);
         socket.set_tcp_user_timeout(Some(timeout.clamp(shortest, longest)))?;
-        Ok(Self(socket))
+        Ok(Self {
+            socket,
+            splicer: Splicer::new(may_splice),
+        })
     }
 
     pub fn socket(&self) -> &Socket {
-        &self.0
+        &self.socket
     }
 
     /// The payload of a frame that fills one TCP segment, which is what adapters expect.
     pub fn segment_payload(&self) -> usize {
-        let segment = self.0.tcp_mss().unwrap_or(0) as usize;
+        let segment = self.socket.tcp_mss().unwrap_or(0) as usize;
         let payload = segment.saturating_sub(MAX_HEADER_SIZE + MAX_TRAILER_SIZE) & !3;
         payload.clamp(MIN_PAYLOAD, MAX_PAYLOAD)
     }
@@ -62,7 +69,10 @@ impl TcpWire {
     }
 
     fn set_low_water_mark(&self, bytes: libc::c_int) -> io::Result<()> {
-        let (socket, size) = (self.0.as_raw_fd(), size_of_val(&bytes) as libc::socklen_t);
+        let (socket, size) = (
+            self.socket.as_raw_fd(),
+            size_of_val(&bytes) as libc::socklen_t,
+        );
         let value = (&raw const bytes).cast();
         // SAFETY: the value is readable for its size.
         match unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, size) }
@@ -74,7 +84,7 @@ impl TcpWire {
 
     /// As a read of one byte that leaves it there.
     pub fn peek(&self) -> io::Result<usize> {
-        Ok(recv(&self.0, &mut [0u8], RecvFlags::PEEK)?.0)
+        Ok(recv(&self.socket, &mut [0u8], RecvFlags::PEEK)?.0)
     }
 }
 
@@ -102,10 +112,17 @@ impl TcpWire {
         let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
         message.msg_iov = vectors.as_mut_ptr();
         message.msg_iovlen = vectors.len() as _;
-        let socket = self.0.as_raw_fd() as usize;
+        let socket = self.socket.as_raw_fd() as usize;
         // SAFETY: the message is a live local, and the rest is the caller's promise.
         let result = unsafe { libc::syscall(call, socket, &raw mut message, flags as usize) };
         usize::try_from(result).map_err(|_| io::Error::last_os_error())
+    }
+
+    fn write_plainly(&mut self, pieces: &[Source<'_>]) -> io::Result<usize> {
+        let pieces = pieces.iter().map(|it| vector(it.as_ptr(), it.length()));
+        let mut vectors: SmallVec<[_; 36]> = pieces.collect();
+        // SAFETY: each vector is a source, and so is readable.
+        unsafe { self.transfer(libc::SYS_sendmsg, &mut vectors, libc::MSG_NOSIGNAL) }
     }
 
     #[inline(never)]
@@ -130,32 +147,45 @@ impl Wire for TcpWire {
         if !direct.is_empty() {
             return self.read_scattered(direct, buffer);
         }
-        Ok(recv(&self.0, buffer, RecvFlags::empty())?.0)
+        Ok(recv(&self.socket, buffer, RecvFlags::empty())?.0)
     }
 
     #[inline(always)]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(send(&self.0, bytes, SendFlags::NOSIGNAL)?)
+        Ok(send(&self.socket, bytes, SendFlags::NOSIGNAL)?)
     }
 
-    fn write_gathered(&mut self, pieces: &[Source<'_>]) -> io::Result<usize> {
-        let pieces = pieces.iter().map(|it| vector(it.as_ptr(), it.length()));
-        let mut vectors: SmallVec<[_; 36]> = pieces.collect();
-        // SAFETY: each vector is a source, and so is readable.
-        unsafe { self.transfer(libc::SYS_sendmsg, &mut vectors, libc::MSG_NOSIGNAL) }
+    fn write_gathered(&mut self, pieces: &[Source<'_>], way: Way) -> io::Result<usize> {
+        if way == Way::Plain {
+            return self.write_plainly(pieces);
+        }
+        let started = Instant::now();
+        let spliced = match way {
+            Way::Spliced { until } => self.splicer.write(self.socket.as_fd(), pieces, until),
+            _ => None,
+        };
+        let is_spliced = spliced.is_some();
+        let outcome = spliced.unwrap_or_else(|| self.write_plainly(pieces));
+        let count = *outcome.as_ref().unwrap_or(&0);
+        (self.splicer.race).record(is_spliced, count, started.elapsed());
+        outcome
+    }
+
+    fn wants_to_splice(&mut self, consumed: u64) -> bool {
+        self.splicer.is_ready(consumed)
     }
 
     fn shut(&mut self) {
         // It fails only if the connection has gone already.
-        let _ = self.0.shutdown(Shutdown::Write);
+        let _ = self.socket.shutdown(Shutdown::Write);
     }
 
     fn unacknowledged(&self) -> usize {
-        unacknowledged(self.0.as_fd())
+        unacknowledged(self.socket.as_fd())
     }
 
     fn has_hung_up(&self) -> bool {
-        is_in_state(self.0.as_fd(), PollFlags::RDHUP)
+        is_in_state(self.socket.as_fd(), PollFlags::RDHUP)
     }
 }
 
@@ -185,7 +215,8 @@ mod tests {
     fn a_widened_socket_has_more_room_and_still_signals_one_byte() {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let wire = TcpWire::new(Private::new(socket.into()), Duration::from_secs(30)).unwrap();
+        let wire =
+            TcpWire::new(Private::new(socket.into()), Duration::from_secs(30), true).unwrap();
         wire.widen_window().unwrap();
         let limits = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_rmem").unwrap();
         let most: usize = limits.split_whitespace().last().unwrap().parse().unwrap();

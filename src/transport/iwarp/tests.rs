@@ -11,6 +11,7 @@ use super::note::WINDOW;
 use super::simulation::{ENDPOINT, Node, TIMEOUT};
 use super::startup::{Ready, Terms};
 use super::stream::LAST_CALL;
+use super::wire::LONGEST_SPLICE;
 use crate::transport::keys::Access;
 use crate::transport::soft::glance::Glance;
 use crate::transport::soft::link::COMPLETE;
@@ -355,6 +356,51 @@ fn both_sides_stream_and_read_beyond_the_window() {
         (1, Read, 9),
     ];
     exchange(Pair::kin(4 * LENGTH + 100), &requests, true);
+}
+
+#[test]
+fn spliced_bytes_are_taken_back_soon_but_only_once_read() {
+    use Operation::*;
+    // The wire holds less than a splice, one, or many.
+    for (capacity, piece) in [
+        (1 << 18, 5003),
+        (LONGEST_SPLICE, usize::MAX),
+        (2 << 20, 65_000),
+    ] {
+        const LONGEST: usize = 5 << 20;
+        let mut pair = Pair::new(LONGEST, false, true, capacity);
+        pair.nodes[0].wire.splices = true;
+        pair.pieces = vec![piece];
+        pair.post_receive(1, 0, 1 << 20);
+        let requests = [
+            (Write, 8 * MAX_PAYLOAD),
+            (Write, 9 * MAX_PAYLOAD + 1),
+            (Send, 1 << 20),
+            (Write, 100),
+            (Write, LONGEST),
+        ];
+        for (operation, length) in requests {
+            pair.post(0, operation, [0, 0, length]);
+        }
+        let mut first_taken_back_at = None;
+        while (
+            pair.nodes.each_mut().map(Node::work),
+            pair.carry(0) | pair.carry(1),
+        )
+            .1
+        {
+            let [ours, theirs] = pair.nodes.each_mut().map(|node| &mut node.wire);
+            assert!(ours.taken_back <= theirs.bytes_read);
+            if ours.taken_back != 0 {
+                first_taken_back_at.get_or_insert(theirs.bytes_read);
+            }
+        }
+        // Sooner than the peer would have reported unasked.
+        let is_soon = first_taken_back_at.unwrap() < WINDOW as usize / 4;
+        assert!(is_soon || capacity != LONGEST_SPLICE);
+        assert_eq!(pair.completed(0), requests.map(|it| it.0));
+        assert!(pair.nodes[1].memory == pattern(LONGEST, 0));
+    }
 }
 
 #[test]

@@ -55,6 +55,10 @@ impl Port<'_> {
         !self.endpoint.requests.unsent.is_empty()
     }
 
+    pub fn unsent_count(&self) -> usize {
+        self.endpoint.requests.unsent.len()
+    }
+
     /// Whether requests have left and are not complete.
     #[inline(always)]
     pub fn has_sent(&self) -> bool {

@@ -1,0 +1,108 @@
+/* Long streams, which tcp may splice from pages of its own. */
+#include "suite.h"
+
+#include <sys/syscall.h>
+
+enum { SLOTS = 8, SLOT_SIZE = 1200 * KIB, LEAST = 520 * KIB };
+
+static End *stream_end(Peer *peer)
+{
+    End *end = end_new(node_open(), .size = SLOTS * SLOT_SIZE);
+    peer_connect(peer, end);
+    return end;
+}
+
+static size_t size_of_message(int number)
+{
+    uint64_t random = settings.seed + number;
+    return LEAST + random_below(&random, SLOT_SIZE - LEAST + 1);
+}
+
+/* The parent sends bursts, each message with contents of its own, and reuses its buffers at once. */
+static void stream(Peer *peer, End *end, int bursts)
+{
+    for (int first = 0; first < bursts * SLOTS; first += SLOTS) {
+        trying("the burst from message %d", first);
+        for (int slot = 0; slot < SLOTS; slot++)
+            if (peer->in_child)
+                OK(post(end, RECEIVE, slot * SLOT_SIZE, SLOT_SIZE, first + slot));
+            else
+                pattern_fill(end->bytes + slot * SLOT_SIZE, size_of_message(first + slot), first + slot);
+        peer_meet(peer);
+        for (int slot = 0; slot < SLOTS && !peer->in_child; slot++)
+            OK(post(end, SEND, slot * SLOT_SIZE, size_of_message(first + slot), first + slot));
+        for (int slot = 0; slot < SLOTS; slot++) {
+            size_t size = size_of_message(first + slot);
+            expect_done(peer->in_child ? end->receives : end->requests, first + slot, size);
+            if (peer->in_child)
+                HOLDS(end->bytes + slot * SLOT_SIZE, size, first + slot);
+            else
+                memset(end->bytes + slot * SLOT_SIZE, 0, size);
+        }
+    }
+    peer_meet(peer);
+}
+
+static void finish(Peer *peer)
+{
+    peer_meet(peer);
+    peer_finish(peer);
+}
+
+CASE(stream_arrives_whole_and_leaves_nothing_behind)
+{
+    Peer peer;
+    peer_fork(&peer);
+    End *end = stream_end(&peer);
+    int descriptors = count_descriptors();
+    stream(&peer, end, rounds(16, 400));
+    EVENTUALLY(count_descriptors() <= descriptors);
+    finish(&peer);
+}
+
+static atomic_bool finished;
+
+static void *stop_and_continue(void *peer)
+{
+    for (uint64_t random = settings.seed; !finished; nap(random_below(&random, 2 * MILLISECOND))) {
+        kill(((Peer *)peer)->pid, SIGSTOP);
+        nap(random_below(&random, 3 * MILLISECOND));
+        kill(((Peer *)peer)->pid, SIGCONT);
+    }
+    return NULL;
+}
+
+/* What the peer has not read yet must not change, however much is sent after it. */
+CASE(stream_to_a_stuttering_peer_arrives_whole)
+{
+    Peer peer;
+    peer_fork(&peer);
+    End *end = stream_end(&peer);
+    pthread_t thread = peer.in_child ? 0 : thread_start(stop_and_continue, &peer);
+    stream(&peer, end, rounds(16, 400));
+    finished = true;
+    if (!peer.in_child)
+        thread_join(thread);
+    finish(&peer);
+}
+
+CASE(stream_goes_on_where_splicing_is_refused)
+{
+    Peer peer;
+    setenv("UDAPL_LOG", "info", 1);
+    filter_calls(SYS_vmsplice, SYS_splice, false);
+    peer_fork(&peer);
+    stream(&peer, stream_end(&peer), 16);
+    CHECK(peer.in_child || logged("cannot splice", "not permitted"));
+    finish(&peer);
+}
+
+CASE(stream_makes_no_splice_when_that_is_switched_off)
+{
+    Peer peer;
+    setenv("UDAPL_TCP_SPLICE", "0", 1);
+    filter_calls(SYS_vmsplice, SYS_splice, true);
+    peer_fork(&peer);
+    stream(&peer, stream_end(&peer), 16);
+    finish(&peer);
+}
