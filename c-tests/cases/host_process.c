@@ -3,7 +3,6 @@
 #include "traffic.h"
 
 #include <sys/select.h>
-#include <sys/time.h>
 
 CASE(fork_then_exit_leaves_the_parent_working)
 {
@@ -125,20 +124,6 @@ CASE(opening_leaves_a_descriptor_table_of_that_size_alone)
     EQUAL(proc_number("/proc/self/status", "FDSize:", 10), size);
 }
 
-static atomic_int signals_taken;
-
-static void count_signal(int number)
-{
-    signals_taken += number == SIGALRM;
-}
-
-static void start_signal_storm(void)
-{
-    struct timeval period = {.tv_usec = settings.slow ? 5000 : 300};
-    CHECK(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_signal}, NULL));
-    CHECK(!setitimer(ITIMER_REAL, &(struct itimerval){period, period}, NULL));
-}
-
 CASE(signals_neither_end_nor_prolong_a_wait)
 {
     End *end = end_new(node_open());
@@ -149,7 +134,7 @@ CASE(signals_neither_end_nor_prolong_a_wait)
     DAT_COUNT more;
     OK(dat_cno_create(end->node->ia, DAT_OS_WAIT_PROXY_AGENT_NULL, &cno));
     OK(dat_evd_modify_cno(end->requests, cno));
-    start_signal_storm();
+    start_signal_storm(300);
     int64_t start = now();
     RETURNS(dat_evd_wait(end->receives, timeout, 1, &event, &more), DAT_TIMEOUT_EXPIRED);
     FAILS(dat_evd_wait(end->connection, timeout, 1, &event, &more), DAT_TIMEOUT_EXPIRED);
@@ -162,7 +147,7 @@ CASE(signals_disturb_no_connection_or_transfer)
 {
     Peer peer;
     peer_fork(&peer);
-    start_signal_storm();
+    start_signal_storm(300);
     for (int i = 0; i < rounds(8, 100); i++) {
         End *end = end_new(node_open(), .size = traffic_size(256 * KIB));
         peer_connect(&peer, end);

@@ -12,10 +12,11 @@ static End *stream_end(Peer *peer)
     return end;
 }
 
+/* The first of a burst cannot all leave as it is posted, so the others queue behind it. */
 static size_t size_of_message(int number)
 {
     uint64_t random = settings.seed + number;
-    return LEAST + random_below(&random, SLOT_SIZE - LEAST + 1);
+    return number % SLOTS == 0 ? SLOT_SIZE : LEAST + random_below(&random, SLOT_SIZE - LEAST + 1);
 }
 
 /* The parent sends bursts, each message with contents of its own, and reuses its buffers at once. */
@@ -43,8 +44,24 @@ static void stream(Peer *peer, End *end, int bursts)
     peer_meet(peer);
 }
 
-static void finish(Peer *peer)
+/* Enough bursts for tcp to try splicing, even where it turns out to be slower. */
+enum { BURSTS = 24 };
+
+static int usual_bursts(void)
 {
+    return MAX(on(TCP) ? BURSTS : 1, rounds(16, 400));
+}
+
+static void start(Peer *peer)
+{
+    setenv("UDAPL_LOG", "debug", 1);
+    peer_fork(peer);
+}
+
+static void finish(Peer *peer, bool tries_splicing)
+{
+    if (on(TCP) && !peer->in_child)
+        EQUAL(logged("trying to splice", ""), tries_splicing);
     peer_meet(peer);
     peer_finish(peer);
 }
@@ -52,12 +69,12 @@ static void finish(Peer *peer)
 CASE(stream_arrives_whole_and_leaves_nothing_behind)
 {
     Peer peer;
-    peer_fork(&peer);
+    start(&peer);
     End *end = stream_end(&peer);
     int descriptors = count_descriptors();
-    stream(&peer, end, rounds(16, 400));
+    stream(&peer, end, usual_bursts());
     EVENTUALLY(count_descriptors() <= descriptors);
-    finish(&peer);
+    finish(&peer, true);
 }
 
 static atomic_bool finished;
@@ -76,25 +93,39 @@ static void *stop_and_continue(void *peer)
 CASE(stream_to_a_stuttering_peer_arrives_whole)
 {
     Peer peer;
-    peer_fork(&peer);
+    start(&peer);
     End *end = stream_end(&peer);
     pthread_t thread = peer.in_child ? 0 : thread_start(stop_and_continue, &peer);
-    stream(&peer, end, rounds(16, 400));
+    stream(&peer, end, usual_bursts());
     finished = true;
     if (!peer.in_child)
         thread_join(thread);
-    finish(&peer);
+    finish(&peer, true);
 }
 
-CASE(stream_goes_on_where_splicing_is_refused)
+CASE(stream_is_not_disturbed_by_signals)
 {
     Peer peer;
-    setenv("UDAPL_LOG", "info", 1);
-    filter_calls(SYS_vmsplice, SYS_splice, false);
-    peer_fork(&peer);
-    stream(&peer, stream_end(&peer), 16);
-    CHECK(peer.in_child || logged("cannot splice", "not permitted"));
-    finish(&peer);
+    start(&peer);
+    End *end = stream_end(&peer);
+    if (!peer.in_child)
+        start_signal_storm(100);
+    stream(&peer, end, 4 * usual_bursts());
+    CHECK(peer.in_child || signals_taken > 0);
+    finish(&peer, true);
+}
+
+/* The parent's filters add up, so the call that comes later is refused first. */
+CASE(stream_goes_on_where_splicing_is_refused)
+{
+    for (int early = 0; early < 2; early++) {
+        Peer peer;
+        filter_calls(SYS_splice, early ? SYS_vmsplice : SYS_splice, false);
+        start(&peer);
+        stream(&peer, stream_end(&peer), BURSTS);
+        CHECK(peer.in_child || logged("cannot splice", "not permitted"));
+        finish(&peer, true);
+    }
 }
 
 CASE(stream_makes_no_splice_when_that_is_switched_off)
@@ -102,7 +133,7 @@ CASE(stream_makes_no_splice_when_that_is_switched_off)
     Peer peer;
     setenv("UDAPL_TCP_SPLICE", "0", 1);
     filter_calls(SYS_vmsplice, SYS_splice, true);
-    peer_fork(&peer);
-    stream(&peer, stream_end(&peer), 16);
-    finish(&peer);
+    start(&peer);
+    stream(&peer, stream_end(&peer), BURSTS);
+    finish(&peer, false);
 }

@@ -4,6 +4,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
 
 int64_t now(void)
 {
@@ -233,4 +234,18 @@ void filter_calls(int first, int second, bool fatal)
     need_from_machine(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) &&
                           !syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program),
                       "seccomp filters");
+}
+
+atomic_int signals_taken;
+
+static void count_signal(int number)
+{
+    signals_taken += number == SIGALRM;
+}
+
+void start_signal_storm(int period)
+{
+    struct timeval interval = {.tv_usec = settings.slow ? 5000 : period};
+    CHECK(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_signal}, NULL));
+    CHECK(!setitimer(ITIMER_REAL, &(struct itimerval){interval, interval}, NULL));
 }

@@ -62,6 +62,9 @@ int count_descriptors(void);
 int count_threads(void);
 long resident_kib(void);
 void raise_descriptor_limit(int wanted);
+/* SIGALRM every so many microseconds, or seldom where slow, to a handler that does not restart calls. */
+void start_signal_storm(int period);
+extern atomic_int signals_taken;
 /* As a container's filter does, for every thread: these two system calls give EPERM, or are fatal. */
 void filter_calls(int first, int second, bool fatal);
 /* Whether one line that this case has logged so far holds both texts, in any letter case. */

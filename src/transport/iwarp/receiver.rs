@@ -244,7 +244,7 @@ impl Receiver {
         port: &mut Port<'_>,
         sender: &mut Sender,
     ) -> Flow<bool> {
-        let before = self.consumed;
+        let (before, reported_before) = (self.consumed, self.reported);
         let (mut bytes_read, mut may_read) =
             (self.read_ahead.take()).map_or((0, true), |it| (it.total as u64, it.may_have_more));
         if !self.backlog.is_empty() {
@@ -252,7 +252,9 @@ impl Receiver {
         }
         loop {
             let need = self.digest(wire, port, sender)?;
-            if !may_read || bytes_read.max(self.consumed - before) >= BUDGET {
+            // A sender that splices needs the report soon. Every call still makes one read.
+            let is_report_due = self.reported != reported_before && bytes_read != 0;
+            if !may_read || is_report_due || bytes_read.max(self.consumed - before) >= BUDGET {
                 break;
             }
             let outcome = match need {

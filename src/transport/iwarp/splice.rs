@@ -13,11 +13,12 @@ use std::time::{Duration, Instant};
 
 use memmap2::{Advice, MmapMut};
 use rustix::event::PollFlags;
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::pipe::{
     IoSliceRaw, PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice, vmsplice,
 };
 
+use super::note::Note;
 use super::race::Race;
 use super::socket::is_in_state;
 use super::wire::LONGEST_SPLICE;
@@ -29,8 +30,8 @@ use crate::transport::soft::memory::{Source, Target};
 /// One huge page, which is much cheaper to lend than small ones.
 const RING_BYTES: usize = 2 << 20;
 const PIPE_BYTES: usize = 1 << 20;
-/// In the whole process, so that many streams do not take much memory, or many descriptors.
-const MAX_RINGS: usize = 16;
+/// In the whole process. Each one's pipe takes a 64th of the usual quota of its user's pipes.
+const MAX_RINGS: usize = 4;
 /// How long a ring is kept after its last use.
 const KEEP: Duration = Duration::from_millis(200);
 
@@ -113,8 +114,9 @@ impl Ring {
         }
     }
 
+    /// The ping that ends the last loan to be taken back may still be unread.
     fn has_room_for(&self, length: usize) -> bool {
-        length <= RING_BYTES - self.lent
+        length + Note::Ping.encode().frame_size() <= RING_BYTES - self.lent
     }
 
     /// Copies the pieces in at the head, and gives where they now are: up to the end, and wrapped.
@@ -124,7 +126,7 @@ impl Ring {
         for mut piece in pieces.iter().copied() {
             while piece.length() != 0 {
                 let part = piece.take(RING_BYTES - place);
-                Target::from(&mut bytes[place..]).copy_from(part);
+                Target::from(&mut bytes[place..]).copy_cold_from(part);
                 place = (place + part.length()) % RING_BYTES;
             }
         }
@@ -141,19 +143,12 @@ impl Ring {
     ) -> io::Result<io::Result<usize>> {
         let pipe = self.pipe.take().map_or_else(Pipe::new, Ok)?;
         let parts = self.fill(pieces, length).map(IoSliceRaw::from_slice);
+        // Unlike a plain write, these give way to a signal even though they never block.
+        let flags = SpliceFlags::NONBLOCK;
         // SAFETY: this is the end that is written to, so the parts are only read.
-        let queued = unsafe { vmsplice(&pipe.entry, &parts, SpliceFlags::NONBLOCK) }?;
+        let queued = retry_on_intr(|| unsafe { vmsplice(&pipe.entry, &parts, flags) })?;
         let outcome = without_sigpipe(
-            || {
-                splice(
-                    &pipe.exit,
-                    None,
-                    socket,
-                    None,
-                    queued,
-                    SpliceFlags::NONBLOCK,
-                )
-            },
+            || retry_on_intr(|| splice(&pipe.exit, None, socket, None, queued, flags)),
             |outcome| *outcome != Ok(queued) && is_in_state(socket, PollFlags::empty()),
         );
         self.last_used = Instant::now();
@@ -197,6 +192,8 @@ impl Splicer {
         if self.ring.is_none()
             && let Some(permit) = Permit::take()
         {
+            let _deferred = defer_cancellation();
+            log::debug!("trying to splice a long stream");
             self.ring = Ring::new(permit).map_err(|it| self.give_up(&it)).ok();
         }
         self.ring.as_mut().is_some_and(|ring| {
@@ -222,7 +219,6 @@ impl Splicer {
     }
 
     fn give_up(&mut self, error: &io::Error) {
-        let _deferred = defer_cancellation();
         log::info!("cannot splice a long stream ({error}); writing it plainly");
         self.stop();
     }
@@ -254,11 +250,13 @@ mod tests {
     use std::io::Read;
     use std::net::{Ipv4Addr, TcpListener, TcpStream};
     use std::os::fd::AsFd;
+    use std::sync::atomic::AtomicBool;
 
     use super::*;
     use crate::os::sigpipe::raises_sigpipe;
     use crate::transport::iwarp::wire::would_block;
 
+    /// There are permits for only `MAX_RINGS` tests at once.
     fn connect() -> (Splicer, TcpStream, TcpStream) {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
@@ -308,6 +306,40 @@ mod tests {
             let mut write = || splicer.write(socket.as_fd(), &[b"lost"[..].into()], 0);
             while write().unwrap().err().and_then(|it| it.raw_os_error()) != Some(libc::EPIPE) {}
         }));
+    }
+
+    #[test]
+    fn a_signal_fails_no_write() {
+        extern "C" fn do_nothing(_: libc::c_int) {}
+        // SAFETY: the handler does nothing, and only this test sends its signal.
+        let writer = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = do_nothing as extern "C" fn(_) as _;
+            libc::sigaction(libc::SIGUSR2, &action, std::ptr::null_mut());
+            libc::pthread_self()
+        };
+        let (mut splicer, socket, mut peer) = connect();
+        let is_over = AtomicBool::new(false);
+        let failure = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_over.load(Relaxed) {
+                    // SAFETY: the writer outlives the scope.
+                    unsafe { libc::pthread_kill(writer, libc::SIGUSR2) };
+                    std::thread::sleep(Duration::from_micros(10));
+                }
+            });
+            let failure = (0..20_000u64).find(|&number| {
+                let (sent, mut received) = (number.to_le_bytes(), [0; 8]);
+                splicer.is_ready(number);
+                let written = splicer.write(socket.as_fd(), &[sent[..].into()], number + 1);
+                let arrives =
+                    matches!(written, Some(Ok(8))) && peer.read_exact(&mut received).is_ok();
+                !arrives || received != sent
+            });
+            is_over.store(true, Relaxed);
+            failure
+        });
+        assert_eq!(failure, None);
     }
 
     #[test]

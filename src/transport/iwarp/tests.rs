@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::frame::{AtomicRequest, Header, MAX_PAYLOAD, Opcode, seal};
-use super::note::WINDOW;
+use super::note::{Note, WINDOW};
 use super::simulation::{ENDPOINT, Node, TIMEOUT};
 use super::startup::{Ready, Terms};
 use super::stream::LAST_CALL;
@@ -368,10 +368,9 @@ fn spliced_bytes_are_taken_back_soon_but_only_once_read() {
         (2 << 20, 65_000),
     ] {
         const LONGEST: usize = 5 << 20;
-        let mut pair = Pair::new(LONGEST, false, true, capacity);
+        let mut pair = Pair::new(2 * LONGEST, false, true, capacity);
         pair.nodes[0].wire.splices = true;
         pair.pieces = vec![piece];
-        pair.post_receive(1, 0, 1 << 20);
         let requests = [
             (Write, 8 * MAX_PAYLOAD),
             (Write, 9 * MAX_PAYLOAD + 1),
@@ -379,8 +378,13 @@ fn spliced_bytes_are_taken_back_soon_but_only_once_read() {
             (Write, 100),
             (Write, LONGEST),
         ];
+        let mut end = 0;
         for (operation, length) in requests {
-            pair.post(0, operation, [0, 0, length]);
+            if operation == Send {
+                pair.post_receive(1, end, length);
+            }
+            pair.post(0, operation, [end, end, length]);
+            end += length;
         }
         let mut first_taken_back_at = None;
         while (
@@ -390,7 +394,7 @@ fn spliced_bytes_are_taken_back_soon_but_only_once_read() {
             .1
         {
             let [ours, theirs] = pair.nodes.each_mut().map(|node| &mut node.wire);
-            assert!(ours.taken_back <= theirs.bytes_read);
+            assert!(ours.taken_back <= theirs.bytes_read + Note::Ping.encode().frame_size());
             if ours.taken_back != 0 {
                 first_taken_back_at.get_or_insert(theirs.bytes_read);
             }
@@ -399,7 +403,7 @@ fn spliced_bytes_are_taken_back_soon_but_only_once_read() {
         let is_soon = first_taken_back_at.unwrap() < WINDOW as usize / 4;
         assert!(is_soon || capacity != LONGEST_SPLICE);
         assert_eq!(pair.completed(0), requests.map(|it| it.0));
-        assert!(pair.nodes[1].memory == pattern(LONGEST, 0));
+        assert!(pair.nodes[1].memory[..end] == pattern(end, 0));
     }
 }
 

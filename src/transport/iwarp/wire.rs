@@ -16,7 +16,8 @@ pub enum Way {
     Plain,
     /// Plain, in a long stream, for comparison with splicing.
     Timed,
-    /// The peer has read all of it once it has consumed requests to this cost.
+    /// The peer has read all of it, but for a ping at its end, once it has consumed requests to
+    /// this cost.
     Spliced {
         until: u64,
     },

@@ -115,6 +115,18 @@ impl Target<'_> {
         unsafe { copy(source.start, self.start, self.length.min(source.length)) }
     }
 
+    /// `copy_from`, for long ranges that are mostly in no cache of this core.
+    pub fn copy_cold_from(self, source: Source<'_>) {
+        #[cfg(target_arch = "x86_64")]
+        if let length @ 1024.. = self.length.min(source.length)
+            && std::arch::is_x86_feature_detected!("avx2")
+        {
+            // SAFETY: both views vouch for the length, and the rest was just checked.
+            return unsafe { copy_by_vectors::<true>(source.start, self.start, length) };
+        }
+        self.copy_from(source);
+    }
+
     /// Copies so that whoever sees the last byte sees all before it, and all earlier copies.
     ///
     /// The last word goes in one store where it can, since programs also spin on whole counters.
@@ -213,7 +225,7 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, length: usize) {
     #[cfg(target_arch = "x86_64")]
     if length >= 1024 && std::arch::is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's promise, and the check above.
-        return unsafe { copy_by_vectors(from, to, length) };
+        return unsafe { copy_by_vectors::<false>(from, to, length) };
     }
     // SAFETY: the caller's promise.
     unsafe { std::ptr::copy(from, to, length) }
@@ -226,7 +238,7 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, length: usize) {
 /// As for `copy`; the processor has AVX2, and `length` is at least 128.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-unsafe fn copy_by_vectors(from: *const u8, to: *mut u8, length: usize) {
+unsafe fn copy_by_vectors<const PREFETCHES: bool>(from: *const u8, to: *mut u8, length: usize) {
     use std::arch::x86_64::__m256i;
     type Block = [__m256i; 4];
     // SAFETY: the first and last blocks cover the ragged ends, and the loop stops short of the end.
@@ -234,6 +246,18 @@ unsafe fn copy_by_vectors(from: *const u8, to: *mut u8, length: usize) {
         copy_word::<Block>(from, to, 0);
         let mut offset = to.align_offset(64);
         while offset + size_of::<Block>() <= length {
+            if PREFETCHES {
+                // These never fault, wherever they point.
+                std::arch::asm!(
+                    "prefetchw [{to} + 1024]",
+                    "prefetchw [{to} + 1088]",
+                    "prefetcht0 [{from} + 1024]",
+                    "prefetcht0 [{from} + 1088]",
+                    to = in(reg) to.add(offset),
+                    from = in(reg) from.add(offset),
+                    options(nostack, preserves_flags, readonly),
+                );
+            }
             let block = from.add(offset).cast::<Block>().read_unaligned();
             // Volatile, or the compiler would turn the loop back into a call to memcpy.
             for (index, vector) in block.into_iter().enumerate() {
@@ -444,6 +468,10 @@ mod tests {
                 let mut expected = vec![0; 1400];
                 expected[offset..offset + length].copy_from_slice(&bytes[3..3 + length]);
                 assert_eq!(landed, expected, "{length} bytes at {offset}");
+                landed.fill(0);
+                Target::from(&mut landed[offset..offset + length])
+                    .copy_cold_from(bytes[3..].into());
+                assert_eq!(landed, expected, "{length} cold bytes at {offset}");
             }
         }
     }
