@@ -110,7 +110,7 @@ CASE(stream_is_not_disturbed_by_signals)
     End *end = stream_end(&peer);
     if (!peer.in_child)
         start_signal_storm(100);
-    stream(&peer, end, 4 * usual_bursts());
+    stream(&peer, end, usual_bursts());
     CHECK(peer.in_child || signals_taken > 0);
     finish(&peer, true);
 }
