@@ -5,7 +5,7 @@ CHART_SIZES=(8 64 512 4096 16384 65536 262144 1048576 4194304)
 
 # sweep TRANSPORT lat|bw FIGURE: writes a line for each size: our sends, our writes, and UCX.
 sweep() {
-    local size round series write=write-$2 rounds=$((ROUNDS < 3 ? ROUNDS : 3)) table=$WORK/$1-$2.table
+    local size round series write=write-$2 rounds=$((ROUNDS < 7 ? ROUNDS : 7)) table=$WORK/$1-$2.table
     [ "$2" = bw ] || write="write-poll-lat"
     for size in "${CHART_SIZES[@]}"; do
         local measures=("ours $1 send-$2 $size $3" "ours $1 $write $size $3" "ucx $1 tag_$2 $size $3")
