@@ -101,29 +101,15 @@ CASE(peer_stopped_does_not_hold_up_a_close)
     peer_kill(&peer);
 }
 
-static atomic_bool finished;
-
-static void *stop_and_continue(void *peer)
-{
-    for (uint64_t random = settings.seed; !finished; nap(random_below(&random, 4 * MILLISECOND))) {
-        kill(((Peer *)peer)->pid, SIGSTOP);
-        nap(random_below(&random, 4 * MILLISECOND));
-        kill(((Peer *)peer)->pid, SIGCONT);
-    }
-    return NULL;
-}
-
 CASE(peer_stopped_at_random_moments_loses_nothing)
 {
     Peer peer;
     peer_fork(&peer);
-    pthread_t thread = peer.in_child ? 0 : thread_start(stop_and_continue, &peer);
+    peer_start_stuttering(&peer, 4 * MILLISECOND, 4 * MILLISECOND);
     End *end = end_new(node_open(), .size = traffic_size(256 * KIB));
     peer_connect(&peer, end);
     traffic_with_peer(&peer, end, rounds(150, 10000));
-    finished = true;
-    if (!peer.in_child)
-        thread_join(thread);
+    peer_end_stuttering(&peer);
     peer_finish(&peer);
 }
 

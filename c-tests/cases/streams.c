@@ -77,29 +77,15 @@ CASE(stream_arrives_whole_and_leaves_nothing_behind)
     finish(&peer, true);
 }
 
-static atomic_bool finished;
-
-static void *stop_and_continue(void *peer)
-{
-    for (uint64_t random = settings.seed; !finished; nap(random_below(&random, 2 * MILLISECOND))) {
-        kill(((Peer *)peer)->pid, SIGSTOP);
-        nap(random_below(&random, 3 * MILLISECOND));
-        kill(((Peer *)peer)->pid, SIGCONT);
-    }
-    return NULL;
-}
-
 /* What the peer has not read yet must not change, however much is sent after it. */
 CASE(stream_to_a_stuttering_peer_arrives_whole)
 {
     Peer peer;
     start(&peer);
     End *end = stream_end(&peer);
-    pthread_t thread = peer.in_child ? 0 : thread_start(stop_and_continue, &peer);
+    peer_start_stuttering(&peer, 3 * MILLISECOND, 2 * MILLISECOND);
     stream(&peer, end, usual_bursts());
-    finished = true;
-    if (!peer.in_child)
-        thread_join(thread);
+    peer_end_stuttering(&peer);
     finish(&peer, true);
 }
 
@@ -115,17 +101,24 @@ CASE(stream_is_not_disturbed_by_signals)
     finish(&peer, true);
 }
 
-/* The parent's filters add up, so the call that comes later is refused first. */
-CASE(stream_goes_on_where_splicing_is_refused)
+static void stream_with_refusal_of(int call)
 {
-    for (int early = 0; early < 2; early++) {
-        Peer peer;
-        filter_calls(SYS_splice, early ? SYS_vmsplice : SYS_splice, false);
-        start(&peer);
-        stream(&peer, stream_end(&peer), BURSTS);
-        CHECK(peer.in_child || logged("cannot splice", "not permitted"));
-        finish(&peer, true);
-    }
+    Peer peer;
+    filter_calls(call, call, false);
+    start(&peer);
+    stream(&peer, stream_end(&peer), BURSTS);
+    CHECK(peer.in_child || logged("cannot splice", "not permitted"));
+    finish(&peer, true);
+}
+
+CASE(stream_goes_on_where_splice_is_refused)
+{
+    stream_with_refusal_of(SYS_splice);
+}
+
+CASE(stream_goes_on_where_vmsplice_is_refused)
+{
+    stream_with_refusal_of(SYS_vmsplice);
 }
 
 CASE(stream_makes_no_splice_when_that_is_switched_off)

@@ -249,3 +249,35 @@ void start_signal_storm(int period)
     CHECK(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_signal}, NULL));
     CHECK(!setitimer(ITIMER_REAL, &(struct itimerval){interval, interval}, NULL));
 }
+
+static struct {
+    pthread_t thread;
+    int longest_stop, longest_run;
+    atomic_bool is_over;
+} stutter;
+
+static void *stop_and_continue(void *peer)
+{
+    for (uint64_t random = settings.seed; !stutter.is_over; nap(random_below(&random, stutter.longest_run))) {
+        kill(((Peer *)peer)->pid, SIGSTOP);
+        nap(random_below(&random, stutter.longest_stop));
+        kill(((Peer *)peer)->pid, SIGCONT);
+    }
+    return NULL;
+}
+
+void peer_start_stuttering(Peer *peer, int longest_stop, int longest_run)
+{
+    stutter.longest_stop = longest_stop;
+    stutter.longest_run = longest_run;
+    stutter.is_over = false;
+    if (!peer->in_child)
+        stutter.thread = thread_start(stop_and_continue, peer);
+}
+
+void peer_end_stuttering(Peer *peer)
+{
+    stutter.is_over = true;
+    if (!peer->in_child)
+        thread_join(stutter.thread);
+}

@@ -40,6 +40,9 @@ void peer_meet(Peer *peer);
 /* The child leaves; the parent checks that it passed. */
 void peer_finish(Peer *peer);
 void peer_kill(Peer *peer);
+/* The parent keeps stopping and continuing the child, for seeded times of up to these. Both call them. */
+void peer_start_stuttering(Peer *peer, int longest_stop, int longest_run);
+void peer_end_stuttering(Peer *peer);
 /* Closes whatever is still open, which must succeed, and exits as a pass. */
 _Noreturn void leave(void);
 

@@ -387,12 +387,12 @@ fn spliced_bytes_are_taken_back_soon_but_only_once_read() {
             end += length;
         }
         let mut first_taken_back_at = None;
-        while (
-            pair.nodes.each_mut().map(Node::work),
-            pair.carry(0) | pair.carry(1),
-        )
-            .1
-        {
+        let mut is_moving = true;
+        while is_moving {
+            for node in &mut pair.nodes {
+                node.work();
+            }
+            is_moving = pair.carry(0) | pair.carry(1);
             let [ours, theirs] = pair.nodes.each_mut().map(|node| &mut node.wire);
             assert!(ours.taken_back <= theirs.bytes_read + Note::Ping.encode().frame_size());
             if ours.taken_back != 0 {
