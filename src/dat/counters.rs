@@ -29,13 +29,13 @@ fn of_ep(ep: &Ep) -> Result<Vec<u64>> {
         return Ok(values);
     };
     let queues = qp.queues();
-    let of = |operation: Operation| queues.tallies[operation as usize];
+    let of = |operation: Operation| queues.tallies.of(operation);
     // Each count has its bytes in the next place.
     for (number, tally) in [
         (2, of(Send)),
         (2, of(SendInvalidate)),
         (4, of(SendDatagram)),
-        (6, queues.posted_receives),
+        (6, queues.tallies.posted_receives()),
         (8, of(Write)),
         (10, of(WriteImmediate)),
         (12, of(Read)),

@@ -135,7 +135,7 @@ pub(super) fn attempt_twice(qp: Ref<dyn Qp>, attempt: Attempt<'_>) -> Posted {
 pub(super) fn explain(refusal: Refusal, queue: &str) -> Error {
     match refusal {
         Refusal::Failed(error) => error,
-        Refusal::Full(depth) => queue_full(queue, depth),
+        Refusal::Full(depth) => queue_full(queue, depth as u32),
         Refusal::NotReady => ia_has_failed(),
     }
 }

@@ -234,6 +234,7 @@ impl<T> Lock<T> {
             super::seldom();
             seat.0.store(thread, Release);
         }
+        super::seldom();
         None
     }
 

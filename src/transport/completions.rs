@@ -66,7 +66,7 @@ impl CqBuffer {
     pub fn deliver(self: &Arc<Self>, completion: Completion, polled: Option<&mut Polled>) {
         match self.direct_route(polled) {
             Some(polled) => polled.completions.push_back(completion),
-            None => self.extend([completion]),
+            None => self.extend([completion.spilled()]),
         }
     }
 

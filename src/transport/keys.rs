@@ -284,6 +284,12 @@ impl KeyCache {
         self.table.epoch.0.load(Acquire)
     }
 
+    /// One at which a check that begins now may be taken to have begun.
+    #[inline(always)]
+    pub fn known_epoch(&self) -> u64 {
+        self.epoch
+    }
+
     /// Whether no key has been freed since the last check.
     pub fn is_current(&self) -> bool {
         self.epoch == self.epoch()

@@ -13,6 +13,7 @@ pub mod fifo;
 pub mod keys;
 pub mod post;
 pub mod soft;
+pub mod tallies;
 mod traits;
 #[cfg(feature = "verbs")]
 pub mod verbs;

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::ahs::QP_NUMBERS;
 use super::keys::{Access, AccessError, Key};
 use super::traits::Qp;
@@ -12,6 +10,7 @@ use super::work_queues::{
     Buffers, Opaque, Payload, PendingBind, QpState, Receive, Unsent, WorkQueues,
 };
 use crate::error::{Detail, Error, Kind};
+use crate::os::seldom;
 
 /// Why work was not posted.
 #[derive(Debug)]
@@ -19,7 +18,7 @@ pub enum Refusal {
     /// The QP's state, or its lack of a CQ, does not allow it.
     NotReady,
     /// The queue holds this many, as far as is known. `Device::catch_up` may make room.
-    Full(u32),
+    Full(usize),
     Failed(Error),
 }
 
@@ -116,11 +115,18 @@ fn check_request(queues: &mut WorkQueues, work: &WorkRequest, sges: &[Sge]) -> R
 
 #[inline(always)]
 fn check_room<Q: Qp + ?Sized>(qp: &mut Q) -> Result<()> {
-    let (held, depth) = (qp.queues().requests(), qp.queues().config.send_depth);
-    match held < depth as usize || qp.has_hidden_room() {
-        true => Ok(()),
-        false => Err(Refusal::Full(depth)),
+    let (held, depth) = (
+        qp.queues().requests(),
+        qp.queues().config.send_depth as usize,
+    );
+    if held >= depth {
+        seldom();
+        return qp
+            .has_hidden_room()
+            .then_some(())
+            .ok_or(Refusal::Full(depth));
     }
+    Ok(())
 }
 
 /// `ah` is a number from the PD's `AhTable`, as the program has given it back.
@@ -163,16 +169,16 @@ pub fn request<Q: Qp + ?Sized>(
     // SAFETY: the SGEs were just found registered, and hold `length` bytes.
     unsafe {
         if !(qp.queues().unsent.is_empty() && qp.send_at_once(&work, sges, length)?) {
+            seldom();
             queue_request(qp, &work.spilled(), sges, length);
         }
     }
-    qp.queues().tallies[work.operation as usize].add(length.into());
+    qp.queues().tallies.add(work.operation, length);
     Ok(())
 }
 
 /// # Safety
 /// As for `Qp::send_at_once`.
-#[cold]
 #[inline(never)]
 unsafe fn queue_request<Q: Qp + ?Sized>(qp: &mut Q, work: &WorkRequest, sges: &[Sge], length: u32) {
     let is_small = length <= qp.inline_bytes() && !work.operation.has_response();
@@ -181,33 +187,19 @@ unsafe fn queue_request<Q: Qp + ?Sized>(qp: &mut Q, work: &WorkRequest, sges: &[
     let is_freed =
         key_user.is_some() && (queues.keys.check_local(queues.config.pd.id, sges, false)).is_err();
     // Behind a fence, the bytes to send may be those that an earlier read is still to bring.
-    let must_wait = work.flags.contains(SendFlags::FENCE)
-        && (queues.sent.iter().map(|it| it.operation))
-            .chain(queues.unsent.iter().map(|it| it.work.operation))
-            .any(Operation::has_response);
-    let payload = if is_small && !must_wait && !is_freed {
-        let mut bytes = SmallVec::<[u8; 32]>::from_elem(0, length as usize);
-        let mut end = bytes.as_mut_ptr();
-        for sge in sges.iter().filter(|sge| sge.length != 0) {
-            // SAFETY: the caller's promise.
-            unsafe {
-                end.copy_from_nonoverlapping(sge.address as _, sge.length as usize);
-                end = end.add(sge.length as usize);
-            }
-        }
-        Payload::Copied(bytes)
+    let must_wait = work.flags.contains(SendFlags::FENCE) && queues.awaits_responses();
+    let request = (queues.unsent).push_back_with(|| Unsent::empty(work.member_by_member()));
+    request.length = length;
+    if is_small && !must_wait && !is_freed {
+        // SAFETY: the caller's promise.
+        unsafe { request.payload.copy_from(sges, length as usize) };
     } else {
         let mut buffers = Buffers::new(sges, Buffers::UNCHECKED);
         // A failure is met again when the request's turn comes.
         buffers.valid(&mut queues.keys, work.operation.has_response());
-        Payload::Registered(buffers)
-    };
+        request.payload = Payload::Registered(buffers);
+    }
     drop(key_user);
-    queues.unsent.push_back(Unsent {
-        work: *work,
-        length,
-        payload,
-    });
     qp.transmit();
 }
 
@@ -250,7 +242,7 @@ pub fn bind(
         return flush(queues, work, Some(pending(settle(None))));
     }
     check_room(qp)?;
-    let full = Refusal::Full(qp.queues().requests() as u32);
+    let full = Refusal::Full(qp.queues().requests());
     let key = settle(Some(qp.bind(&work, mw)?.ok_or(full)?));
     qp.queues().binds.push_back(pending(key));
     qp.transmit();
@@ -260,7 +252,7 @@ pub fn bind(
 #[inline(always)]
 pub fn receive<Q: Qp + ?Sized>(qp: &mut Q, cookie: u64, quiet: bool, sges: &[Sge]) -> Result<()> {
     let queues = qp.queues();
-    let (config, epoch) = (&queues.config, queues.keys.epoch());
+    let (config, epoch) = (&queues.config, queues.keys.known_epoch());
     if sges.len() > config.receive_sges as usize
         || queues.receives.len() >= config.receive_depth as usize
         || queues.state == QpState::Closed
@@ -278,7 +270,7 @@ pub fn receive<Q: Qp + ?Sized>(qp: &mut Q, cookie: u64, quiet: bool, sges: &[Sge
         return Err(error.into());
     }
     qp.queues().has_posted_receives = true;
-    qp.queues().posted_receives.add(capacity);
+    qp.queues().tallies.add_posted_receive(capacity);
     Ok(())
 }
 
@@ -292,7 +284,7 @@ fn refuse_or_flush_receive(queues: &mut WorkQueues, cookie: u64, sges: &[Sge]) -
     check_sge_count(sges, config.receive_sges)?;
     if queues.state != QpState::Closed {
         queues.keys.check_local(config.pd.id, sges, true)?;
-        return Err(Refusal::Full(config.receive_depth));
+        return Err(Refusal::Full(config.receive_depth as usize));
     }
     queues.receives.push_back(Receive::unchecked(cookie, &[]));
     queues.fail_receive(Status::Flushed);

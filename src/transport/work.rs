@@ -1,5 +1,8 @@
 //! Work requests and their completions.
 
+use std::hint::black_box;
+use std::ptr::read_volatile;
+
 use crate::os::clock::monotonic_nanoseconds;
 
 /// A piece of registered memory. Laid out as `ibv_sge`, and as the triplets of DAT 2.0.
@@ -16,7 +19,6 @@ impl Sge {
     /// wait for all earlier stores, the last message's into shared memory among them.
     #[inline(always)]
     pub fn member_by_member(&self) -> Self {
-        use std::ptr::read_volatile;
         // SAFETY: these are references.
         unsafe {
             Self {
@@ -117,11 +119,29 @@ impl WorkRequest {
         (self.operation == Operation::Read && self.operand != 0).then_some(self.operand as u32)
     }
 
-    /// A copy for a function that is not inlined. It is made field by field, so that the original
-    /// can stay in registers.
+    /// See `Sge::member_by_member`.
+    #[inline(always)]
+    pub fn member_by_member(&self) -> Self {
+        // SAFETY: these are references.
+        unsafe {
+            Self {
+                cookie: read_volatile(&self.cookie),
+                operation: read_volatile(&self.operation),
+                flags: read_volatile(&self.flags),
+                remote_key: read_volatile(&self.remote_key),
+                remote_address: read_volatile(&self.remote_address),
+                operand: read_volatile(&self.operand),
+                swap: read_volatile(&self.swap),
+            }
+        }
+    }
+
+    /// A copy for a function that is not inlined, so that the original can stay in registers. One
+    /// member is hidden from the compiler, which would otherwise pass the original after all.
     #[inline(always)]
     pub fn spilled(&self) -> Self {
-        Self { ..*self }
+        let cookie = black_box(self.cookie);
+        Self { cookie, ..*self }
     }
 }
 
@@ -174,6 +194,13 @@ pub struct Completion {
 }
 
 impl Completion {
+    /// See `WorkRequest::spilled`.
+    #[inline(always)]
+    pub fn spilled(&self) -> Self {
+        let cookie = black_box(self.cookie);
+        Self { cookie, ..*self }
+    }
+
     /// Gives it the host's time, unless it has one.
     pub fn stamp(&mut self) {
         if self.clock.is_none() {

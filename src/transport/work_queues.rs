@@ -15,6 +15,7 @@ use super::description::Description;
 use super::events::{AsyncEvent, DisconnectReason, Event, EventChannel};
 use super::fifo::Fifo;
 use super::keys::{Key, KeyCache, KeyTable, PdId};
+use super::tallies::Tallies;
 use super::work::{Arrival, Clock, Completion, Operation, SendFlags, Sge, Status, WorkRequest};
 
 /// A device's own part of an object, which only that device can look into.
@@ -133,19 +134,16 @@ impl Buffers {
         }
     }
 
-    /// Dropping it would be a call even when it holds no allocation.
-    #[inline(always)]
-    fn discard(self) {
-        if let Some(many) = self.many {
-            crate::os::seldom();
-            drop(many);
-        }
-    }
-
     /// May end with empty ones that were not posted.
     #[inline(always)]
     pub fn sges(&self) -> &[Sge] {
         self.many.as_deref().map_or(&self.few, |many| many)
+    }
+
+    /// The first SGE, if it is known to be still registered. One of `many` looks empty.
+    #[inline(always)]
+    pub fn first_if_current(&self, keys: &KeyCache) -> Option<&Sge> {
+        (self.checked_at == keys.epoch()).then_some(&self.few[0])
     }
 
     /// The SGEs, if they are all still registered.
@@ -168,11 +166,47 @@ impl Buffers {
     }
 }
 
+/// Without this, dropping it would be a call even when it holds no allocation.
+impl Drop for Buffers {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn free(_: impl Sized) {}
+        if let Some(many) = self.many.take() {
+            free(many);
+        }
+    }
+}
+
 #[derive(Debug)]
 pub enum Payload {
     Registered(Buffers),
     /// A small payload is copied at post, as adapters do: programs reuse its buffer at once.
     Copied(SmallVec<[u8; 32]>),
+}
+
+impl Payload {
+    /// Fills one that is `Copied` and empty, where it lies: moving it next would wait for these stores.
+    ///
+    /// # Safety
+    /// The SGEs are readable, and hold `length` bytes.
+    #[inline(always)]
+    pub unsafe fn copy_from(&mut self, sges: &[Sge], length: usize) {
+        let Self::Copied(bytes) = self else { return };
+        if length > bytes.inline_size() {
+            bytes.grow(length);
+        }
+        let mut end = bytes.as_mut_ptr();
+        // SAFETY: the caller's promise, and there is room for them.
+        unsafe {
+            for sge in sges.iter().filter(|sge| sge.length != 0) {
+                end.copy_from_nonoverlapping(sge.address as _, sge.length as usize);
+                end = end.add(sge.length as usize);
+            }
+            bytes.set_len(length);
+        }
+    }
 }
 
 /// A request that the device, or the wire, has not wholly taken.
@@ -185,6 +219,7 @@ pub struct Unsent {
 
 impl Unsent {
     /// A request that only keeps its place among the completions.
+    #[inline(always)]
     pub fn empty(work: WorkRequest) -> Self {
         Self {
             work,
@@ -252,20 +287,6 @@ pub struct PendingBind {
     pub key: Option<Arc<Key>>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
-    pub operations: u64,
-    pub bytes: u64,
-}
-
-impl Tally {
-    #[inline(always)]
-    pub fn add(&mut self, bytes: u64) {
-        self.operations = self.operations.wrapping_add(1);
-        self.bytes = self.bytes.wrapping_add(bytes);
-    }
-}
-
 /// The time of a completion by the device's clock, in nanoseconds.
 pub type DeviceTime = Option<u64>;
 
@@ -273,7 +294,7 @@ pub struct WorkQueues {
     pub state: QpState,
     pub config: QpConfig,
     pub keys: KeyCache,
-    pub unsent: VecDeque<Unsent>,
+    pub unsent: Fifo<Unsent>,
     pub sent: Fifo<Sent>,
     /// The highest mark that has been acknowledged.
     pub acknowledged: u64,
@@ -288,9 +309,7 @@ pub struct WorkQueues {
     /// Holding more receives than this gives an event.
     pub watermark: u32,
     pub max_message_size: u32,
-    /// By operation: requests when they are posted, and receives when they succeed.
-    pub tallies: [Tally; Operation::COUNT],
-    pub posted_receives: Tally,
+    pub tallies: Tallies,
     pub has_posted_receives: bool,
     /// Tells this connection from all others, for `Scope::ConnectionMw`.
     pub serial: u64,
@@ -314,7 +333,7 @@ impl WorkQueues {
             state: QpState::Idle,
             config,
             keys: KeyCache::new(keys),
-            unsent: VecDeque::new(),
+            unsent: Fifo::default(),
             sent: Fifo::default(),
             acknowledged: 0,
             signalled: 0,
@@ -323,8 +342,7 @@ impl WorkQueues {
             ahs: VecDeque::new(),
             watermark: u32::MAX,
             max_message_size: device.limits.message_size,
-            tallies: Default::default(),
-            posted_receives: Tally::default(),
+            tallies: Tallies::default(),
             has_posted_receives: false,
             serial: next_serial(),
             device: device.clone(),
@@ -355,15 +373,28 @@ impl WorkQueues {
         self.unsent.len() + self.sent.len()
     }
 
+    /// Whether any of those is a read or an atomic.
+    #[inline(never)]
+    pub fn awaits_responses(&self) -> bool {
+        (self.sent.iter().map(|it| it.operation))
+            .chain(self.unsent.iter().map(|it| it.work.operation))
+            .any(Operation::has_response)
+    }
+
     /// Records a request that has left. If that is all that it waited for, it completes.
     #[inline(always)]
     pub fn push_sent(&mut self, sent: Sent, polled: Option<&mut Polled>) {
-        if sent.mark > self.acknowledged || !self.sent.is_empty() || sent.awaits_response {
-            self.signalled += u32::from(sent.is_signalled());
-            self.sent.push_back(sent);
-        } else if sent.is_signalled() {
-            self.succeed(sent, None, polled);
+        if sent.mark <= self.acknowledged {
+            crate::os::seldom();
+            if self.sent.is_empty() && !sent.awaits_response {
+                if sent.is_signalled() {
+                    self.succeed(sent, None, polled);
+                }
+                return;
+            }
         }
+        self.signalled += u32::from(sent.is_signalled());
+        self.sent.push_back(sent);
     }
 
     /// Completes, in order, the requests up to `mark` that await no response.
@@ -437,7 +468,7 @@ impl WorkQueues {
     #[inline(always)]
     fn deliver_request(&mut self, completion: Completion, polled: Option<&mut Polled>) {
         if completion.operation == Operation::Bind {
-            self.deliver_bind(completion);
+            self.deliver_bind(completion.spilled());
         } else if let Some(cq) = &self.config.send_cq {
             cq.buffer.deliver(completion, polled);
         }
@@ -470,14 +501,13 @@ impl WorkQueues {
     /// The same, for a caller that delivers the completion itself.
     #[inline(always)]
     pub fn complete_receive(&mut self, arrival: Arrival, time: DeviceTime) -> Option<Completion> {
-        let receive = self.receives.pop_front()?;
-        receive.buffers.discard();
-        self.tallies[arrival.operation as usize].add(arrival.length.into());
+        let (cookie, quiet) = self.receives.pop_front_with(|it| (it.cookie, it.quiet))?;
+        self.tallies.add(arrival.operation, arrival.length);
         Some(Completion {
             length: arrival.length,
             immediate: arrival.immediate,
-            quiet: receive.quiet | (self.config.solicited_only & !arrival.solicited),
-            ..self.success(receive.cookie, arrival.operation, time)
+            quiet: quiet | (self.config.solicited_only & !arrival.solicited),
+            ..self.success(cookie, arrival.operation, time)
         })
     }
 

@@ -14,6 +14,9 @@ use crate::types::*;
 macro_rules! with_segments {
     ($count:expr, $triplets:expr, |$segments:ident| $post:expr) => {
         if $count == 1 && !$triplets.is_null() {
+            #[cfg(dat2)]
+            let $segments = std::slice::from_ref(&*$triplets.cast::<Sge>());
+            #[cfg(not(dat2))]
             let $segments = &[segment(&*$triplets)?];
             $post
         } else {

@@ -317,7 +317,7 @@ impl Evd {
         if !self.others.is_empty() && self.pop_other(receiver) {
             return true;
         }
-        let take = |it: &Completion| receiver.take_completion(self.handle, it);
+        let take = |it: &mut Completion| receiver.take_completion(self.handle, it);
         self.polled.completions.pop_front_with(take).is_some()
     }
 

@@ -17,7 +17,10 @@ macro_rules! on_link {
     ($link:expr, |$it:ident| $call:expr) => {
         match $link {
             AnyLink::Shm($it) => $call,
-            AnyLink::Other($it) => $call,
+            AnyLink::Other($it) => {
+                $crate::os::seldom();
+                $call
+            }
         }
     };
 }

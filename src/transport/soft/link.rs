@@ -165,6 +165,11 @@ pub trait Link: Any + Send {
     fn next_line(&self) -> Option<*const u8> {
         None
     }
+    /// Whether `transmit` is worth calling for a request that has been queued behind others.
+    #[inline(always)]
+    fn can_transmit(&mut self) -> bool {
+        true
+    }
     /// A request has been queued.
     fn transmit(&mut self, qp: &mut QpView<'_>) -> LinkResult<()>;
     /// Does a bounded batch of work in both directions, and says whether anything moved.

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
+use crate::os::seldom;
 use crate::transport::work::Sge;
 
 /// From this length on, a copy is faster if its two ends are equally aligned.
@@ -117,6 +118,7 @@ impl Target<'_> {
                     AtomicU64::from_ptr(at).store(word, Release)
                 });
             } else {
+                seldom();
                 land_with_short_word(from, to, length);
             }
         }
@@ -404,7 +406,8 @@ impl Gather<'_> {
     /// See `WorkRequest::spilled`.
     #[inline(always)]
     pub fn spilled(&self) -> Self {
-        Self { ..*self }
+        let address = std::hint::black_box(self.address);
+        Self { address, ..*self }
     }
 
     pub fn has_one_sge(&self) -> bool {

@@ -55,7 +55,7 @@ impl Members {
     /// The first place after `place` that may have work, of the next `count`, and how many are left.
     #[inline(always)]
     fn next_due(&self, place: usize, count: usize) -> Option<(usize, usize)> {
-        let next = self.watches.get(place + 1..place + 1 + count)?;
+        let next = self.watches.get(place + 1..)?.get(..count)?;
         let passed = 1 + next.iter().position(|watch| watch.is_due())?;
         let due = place + passed;
         let wrapped = due.checked_sub(self.places()).unwrap_or(due);

@@ -9,6 +9,7 @@ use super::disconnect::{Disconnect, LinkResult};
 use super::memory::{Gather, Scatter, Source, Target};
 use super::srq::{SoftSrq, Starved};
 use crate::os::pool::Ref;
+use crate::os::seldom;
 use crate::transport::completions::Polled;
 use crate::transport::fifo::Fifo;
 use crate::transport::keys::{Access, AccessError, Grant, Scope};
@@ -47,7 +48,10 @@ impl Work {
     /// Whether a request must wait for the reads and atomics before it.
     #[inline(always)]
     pub(super) fn is_fenced(&self, request: &WorkRequest) -> bool {
-        request.flags.contains(SendFlags::FENCE) && !self.responses.is_empty()
+        request.flags.contains(SendFlags::FENCE) && {
+            seldom();
+            !self.responses.is_empty()
+        }
     }
 
     /// Follows a call into the link that may have completed receives.
@@ -144,23 +148,29 @@ impl QpView<'_> {
 
     /// A bind took effect at post, and only keeps its place among the completions. Says whether
     /// any was next.
-    #[inline]
+    #[inline(always)]
     pub fn pass_binds(&mut self) -> bool {
+        #[cold]
+        #[inline(never)]
+        fn pass(view: &mut QpView<'_>) {
+            view.sent(0);
+        }
         let queued = self.unsent_count();
         while (self.unfenced_request()).is_some_and(|work| work.operation == Operation::Bind) {
-            self.sent(0);
+            pass(&mut self.reborrow());
         }
         self.unsent_count() != queued
     }
 
     /// The request that may leave next.
+    #[inline(always)]
     pub fn next_request(&mut self) -> LinkResult<Option<Outgoing<'_>>> {
         self.pass_binds();
-        if self.unfenced_request().is_none() {
-            return Ok(None);
-        }
+        let is_free = self.unfenced_request().is_some();
         let queues = &mut self.work.queues;
-        let request = &mut queues.unsent[0];
+        let Some(request) = queues.unsent.front_mut().filter(|_| is_free) else {
+            return Ok(None);
+        };
         if let Payload::Registered(buffers) = &mut request.payload
             && (buffers.valid(&mut queues.keys, request.work.operation.has_response())).is_none()
         {
@@ -187,19 +197,26 @@ impl QpView<'_> {
 
     /// The oldest unsent request has wholly left. It completes once `mark` is acknowledged, or once
     /// it is answered. Marks are the link's to choose, and never decrease.
+    #[inline(always)]
     pub fn sent(&mut self, mark: u64) {
-        let Some(request) = self.work.queues.unsent.pop_front() else {
-            return;
-        };
-        let mut sent = Sent::new(&request.work, request.length, mark);
-        if request.work.operation.has_response()
-            && let Payload::Registered(buffers) = request.payload
-        {
-            sent.awaits_response = true;
-            let room = ResponseRoom { buffers, sent };
-            self.work.responses.push_back(room);
+        let (queues, responses) = (&mut self.work.queues, &mut self.work.responses);
+        let sent = queues.unsent.pop_front_with(
+            #[inline(always)]
+            |request| {
+                let mut sent = Sent::new(&request.work, request.length, mark);
+                if request.work.operation.has_response()
+                    && let Payload::Registered(buffers) = &mut request.payload
+                {
+                    sent.awaits_response = true;
+                    let buffers = std::mem::replace(buffers, Buffers::new(&[], 0));
+                    responses.push_back(ResponseRoom { buffers, sent });
+                }
+                sent
+            },
+        );
+        if let Some(sent) = sent {
+            queues.push_sent(sent, self.polled.as_deref_mut());
         }
-        self.work.queues.push_sent(sent, self.polled.as_deref_mut());
     }
 
     #[inline(always)]
@@ -322,6 +339,26 @@ impl QpView<'_> {
         Ok(unsafe { Scatter::within(sges, offset as usize, length as usize) })
     }
 
+    /// Lands a whole message in the claimed receive.
+    #[inline(always)]
+    pub fn fill_receive(&mut self, message: Source<'_>) -> LinkResult<()> {
+        #[cold]
+        #[inline(never)]
+        fn check_and_fill(view: &mut QpView<'_>, message: Source<'_>) -> LinkResult<()> {
+            let length = message.length() as u32;
+            (view.receive_room(0, length, length.into())).map(|room| room.land_from(message))
+        }
+        let queues = &self.work.queues;
+        let first =
+            (queues.receives.front()).and_then(|it| it.buffers.first_if_current(&queues.keys));
+        let Some(sge) = first.filter(|it| message.length() <= it.length as usize) else {
+            return check_and_fill(&mut self.reborrow(), message);
+        };
+        // SAFETY: the SGE is registered for writing, and is long enough.
+        unsafe { Target::new(sge.address as _, message.length()) }.land_from(message);
+        Ok(())
+    }
+
     /// Completes the claimed receive. No other thread sees that before `Work::release_receives`, since the
     /// program may then exit, and the link has yet to acknowledge the message.
     #[inline(always)]
@@ -332,7 +369,10 @@ impl QpView<'_> {
         {
             match cq.buffer.direct_route(self.polled.as_deref_mut()) {
                 Some(polled) => polled.completions.push_back(completion),
-                None => self.work.held.push_back(completion),
+                None => {
+                    seldom();
+                    self.work.held.push_back(completion);
+                }
             }
         }
     }

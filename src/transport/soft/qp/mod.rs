@@ -22,6 +22,7 @@ use super::view::{QpView, Work};
 use super::watch::Watch;
 use crate::error::Result;
 use crate::os::pool::{Guard, Owned, Ref, pooled};
+use crate::os::seldom;
 use crate::transport::completions::Polled;
 use crate::transport::keys::{Grant, KeyUser};
 use crate::transport::work::{Sge, WorkRequest};
@@ -152,6 +153,7 @@ impl SoftQp {
 
     /// `drive`, for a call that does not keep the link's `Watch` true. Each such occasion, a post or an
     /// alarm for one, is also when a datagram QP sends.
+    #[inline(never)]
     fn drive_and_look_again(
         &mut self,
         call: impl FnOnce(&mut dyn Link, &mut QpView<'_>) -> LinkResult<()>,
@@ -288,6 +290,7 @@ impl Qp for SoftQp {
             && (self.connection.as_ref()).is_some_and(|it| it.registered.link.acknowledges_late())
     }
 
+    #[inline(always)]
     fn lock_key_user(&self) -> Option<Guard<dyn KeyUser>> {
         self.key_user?.lock_even_poisoned()
     }
@@ -325,12 +328,22 @@ impl Qp for SoftQp {
         let sent = Sent::new(work, length, mark);
         self.work.queues.push_sent(sent, None);
         if !self.is_settled {
+            seldom();
             self.settle();
         }
         Ok(true)
     }
 
+    #[inline(always)]
     fn transmit(&mut self) {
+        // The link already waits for whatever holds up the earlier ones.
+        if self.work.queues.unsent.len() > 1
+            && self.is_settled
+            && let Some(connection) = &mut self.connection
+            && !on_link!(&mut connection.registered.link, |it| it.can_transmit())
+        {
+            return;
+        }
         self.drive_and_look_again(|link, qp| link.transmit(qp));
     }
 
@@ -343,6 +356,7 @@ impl Qp for SoftQp {
     #[inline(always)]
     fn receive_posted(&mut self, _: &[Sge]) -> Result<()> {
         if self.work.is_starved {
+            seldom();
             self.feed();
         }
         Ok(())

@@ -17,6 +17,7 @@ use super::region::{Lane, Region, Role, Side};
 use crate::error::{Error, Result, explain};
 use crate::os::fork::Private;
 use crate::os::poller::Interest;
+use crate::os::seldom;
 use crate::transport::DisconnectReason::{NonPeerRejected, PeerRejected};
 use crate::transport::keys::Grant;
 use crate::transport::soft::link::{Arming, Disconnect, Link, LinkResult, Step, retry_time};
@@ -81,6 +82,27 @@ pub struct Connection {
 #[inline(always)]
 fn open(channel: &mut Option<Channel>) -> &mut Channel {
     channel.as_mut().expect("an open link has its channel")
+}
+
+/// Wakes the peer, if it sleeps and we have published something for it.
+#[inline(never)]
+fn wake_peer(channel: &mut Channel, socket: &Arc<Private<Socket>>) {
+    if let Some(reason) = channel.wake_reason.take()
+        && channel.region.theirs().sleep.needs_doorbell(reason)
+    {
+        handshake::ring_doorbell(socket);
+    }
+}
+
+/// Being sure takes a fence, which would halve the rate of small messages. A peer that seems to
+/// poll can only be falling asleep at this very moment; so while we are polled, and therefore
+/// run our timers within a few ticks, making sure is left until then.
+#[inline(always)]
+fn wake_peer_lazily(channel: &mut Channel, socket: &Arc<Private<Socket>>, is_polled: bool) {
+    if channel.wake_reason.is_some() && !(is_polled && channel.region.theirs().sleep.is_polling()) {
+        seldom();
+        wake_peer(channel, socket);
+    }
 }
 
 fn failed(doing: &str, error: std::io::Error) -> Box<Disconnect> {
@@ -168,38 +190,13 @@ impl Connection {
         }
     }
 
-    /// Wakes the peer, if it sleeps and we have published something for it.
-    ///
-    /// Being sure takes a fence, which would halve the rate of small messages. A peer that seems to
-    /// poll can only be falling asleep at this very moment; so while we are polled, and therefore
-    /// run our timers within a few ticks, making sure is left until then.
-    #[inline(always)]
-    fn wake_peer_lazily(&mut self) {
-        let channel = open(&mut self.channel);
-        if channel.wake_reason.is_some()
-            && !(self.is_polled && channel.region.theirs().sleep.is_polling())
-        {
-            self.wake_peer();
-        }
-    }
-
-    #[inline(never)]
-    fn wake_peer(&mut self) {
-        let channel = open(&mut self.channel);
-        if let Some(reason) = channel.wake_reason.take()
-            && channel.region.theirs().sleep.needs_doorbell(reason)
-        {
-            handshake::ring_doorbell(&self.socket);
-        }
-    }
-
     /// Does `progress`, and puts off no acknowledgement or wake-up in either direction.
     #[inline(never)]
     fn progress_eagerly(&mut self, qp: &mut QpView<'_>) -> LinkResult<bool> {
         let channel = open(&mut self.channel);
         let moved = channel.read_ack(qp)? | channel.progress(qp)?;
         channel.send_ack_if_owed();
-        self.wake_peer();
+        wake_peer(channel, &self.socket);
         Ok(moved)
     }
 
@@ -390,17 +387,19 @@ impl Link for Connection {
         {
             return Some(0);
         }
-        let channel = open(&mut self.channel);
-        let mark = match work.operation == Operation::Send
-            && channel.region.theirs().sleep.is_offering()
-        {
-            true => self.send_to_spinner(&work.spilled(), payload.spilled(), &mut qp.reborrow()),
-            false => channel.send_at_once(work, payload, qp),
-        }?;
-        if !work.flags.contains(SendFlags::SUPPRESS) {
-            open(&mut self.channel).watch.set_due(true);
+        let mut channel = open(&mut self.channel);
+        let mark;
+        if work.operation == Operation::Send && channel.region.theirs().sleep.is_offering() {
+            mark = self.send_to_spinner(&work.spilled(), payload.spilled(), &mut qp.reborrow())?;
+            channel = open(&mut self.channel);
+        } else {
+            mark = channel.send_at_once(work, payload, qp)?;
         }
-        self.wake_peer_lazily();
+        if !work.flags.contains(SendFlags::SUPPRESS) {
+            seldom();
+            channel.watch.set_due(true);
+        }
+        wake_peer_lazily(channel, &self.socket, self.is_polled);
         Some(mark)
     }
 
@@ -411,31 +410,33 @@ impl Link for Connection {
         Some(std::ptr::from_ref(channel.requests_out.ring.slot(slots, 0)).cast())
     }
 
+    /// Asking at each post would keep taking the peer's counter out of its cache.
+    #[inline(always)]
+    fn can_transmit(&mut self) -> bool {
+        let is_full = self.is_polled && !open(&mut self.channel).requests_out.has_room();
+        self.posts_while_full = self.posts_while_full.wrapping_add(is_full.into());
+        !is_full || self.posts_while_full.is_multiple_of(POSTS_PER_LOOK)
+    }
+
     fn transmit(&mut self, qp: &mut QpView<'_>) -> LinkResult<()> {
         let channel = open(&mut self.channel);
-        if self.is_polled && !channel.requests_out.has_room() {
-            // Asking at each post would keep taking the peer's counter out of its cache.
-            self.posts_while_full = self.posts_while_full.wrapping_add(1);
-            if !self.posts_while_full.is_multiple_of(POSTS_PER_LOOK) {
-                return Ok(());
-            }
-        }
         channel.read_ack(qp)?;
         let outcome = channel.transmit(qp);
-        self.wake_peer_lazily();
+        wake_peer_lazily(channel, &self.socket, self.is_polled);
         outcome.map(drop)
     }
 
     #[inline(always)]
     fn progress(&mut self, qp: &mut QpView<'_>) -> LinkResult<bool> {
         if self.is_draining {
+            seldom();
             self.is_draining = qp.has_sent() || qp.has_unsent();
             return self.progress_eagerly(&mut qp.reborrow());
         }
         let channel = open(&mut self.channel);
         let moved = channel.progress(qp);
         channel.update_watch(qp);
-        self.wake_peer_lazily();
+        wake_peer_lazily(channel, &self.socket, self.is_polled);
         moved
     }
 

@@ -46,7 +46,8 @@ impl Header {
     /// See `WorkRequest::spilled`.
     #[inline(always)]
     pub fn spilled(&self) -> Self {
-        Self { ..*self }
+        let key = std::hint::black_box(self.key);
+        Self { key, ..*self }
     }
 }
 
@@ -130,13 +131,14 @@ impl<const SLOTS: usize> Producer<SLOTS> {
     /// There is room, and the payload is in place.
     #[inline(always)]
     pub fn publish(&mut self, slots: &[Slot; SLOTS], header: &Header) {
-        let [first, second, third, fourth] = &self.slot(slots, 0).words;
+        let ([first, second, third, fourth], position) =
+            (&self.slot(slots, 0).words, self.position);
         second.store(join(header.acknowledged, header.length), Relaxed);
         third.store(header.address, Relaxed);
         fourth.store(join(header.key, header.remaining), Relaxed);
         let label = u32::from(header.kind) | u32::from(header.flags) << 4 | header.offset << 12;
-        first.store(join(stamp(self.position), label), Release);
-        self.position += 1;
+        first.store(join(stamp(position), label), Release);
+        self.position = position + 1;
     }
 
     /// Makes the slots in flight look as if they had never been published. The consumer may still

@@ -35,6 +35,12 @@ pub(super) fn data_header(work: &WorkRequest, offset: u32, part: usize, length: 
     }
 }
 
+/// Whether it is a plain send or write, and its payload is short enough to be inline.
+#[inline(always)]
+fn fits_in_slot(work: &WorkRequest, payload: &Gather<'_>) -> bool {
+    matches!(work.operation, Operation::Send | Operation::Write) && payload.length() <= INLINE_BYTES
+}
+
 impl Channel {
     /// Sends a send or a write that takes one slot, if there is room, and gives its mark.
     #[inline(always)]
@@ -44,9 +50,7 @@ impl Channel {
         payload: Gather<'_>,
         qp: &mut QpView<'_>,
     ) -> Option<u64> {
-        if work.operation == Operation::WriteImmediate {
-            None
-        } else if payload.length() <= INLINE_BYTES && self.requests_out.has_room() {
+        if fits_in_slot(work, &payload) && self.requests_out.has_room() {
             self.push_message(work, payload)
         } else {
             self.find_room_and_push(&work.spilled(), payload.spilled(), &mut qp.reborrow())
@@ -61,7 +65,7 @@ impl Channel {
         payload: Gather<'_>,
         qp: &mut QpView<'_>,
     ) -> Option<u64> {
-        if payload.length() > SMALLEST_CHUNK {
+        if payload.length() > SMALLEST_CHUNK || work.operation == Operation::WriteImmediate {
             return None;
         }
         if !self.requests_out.has_room() {
@@ -100,7 +104,7 @@ impl Channel {
     /// Sends what is queued until the lane is full, and says whether anything moved.
     #[inline(never)]
     pub fn transmit(&mut self, qp: &mut QpView<'_>) -> LinkResult<bool> {
-        let mut moved = self.settle_piece(qp);
+        let moved = self.settle_piece(qp);
         if self.awaits_piece(Lane::Requests) {
             let offset = self.initiator.sent_bytes as usize;
             // A freed LMR fails nothing yet: the peer may have the bytes already.
@@ -108,20 +112,28 @@ impl Channel {
             let rest = request.map(|it| it.payload.range(offset, usize::MAX));
             return Ok(rest.is_some_and(|it| self.write_back_half(Lane::Requests, it)));
         }
-        while let Some(request) = qp.next_request()? {
-            let before = self.requests_out.ring.position();
-            let is_last = self.push_part(request);
-            if self.requests_out.ring.position() == before {
-                break;
-            }
-            moved = true;
-            if is_last {
-                self.finish_request(qp);
-            } else if self.awaits_piece(Lane::Requests) {
+        let start = self.requests_out.ring.position();
+        while let Some(Outgoing { work, payload, .. }) = qp.next_request()? {
+            if fits_in_slot(work, &payload) {
+                match self.push_message(work, payload) {
+                    Some(mark) => qp.sent(mark),
+                    None => break,
+                }
+            } else if !self.transmit_part(&mut qp.reborrow())? {
                 break;
             }
         }
-        Ok(moved)
+        Ok(moved || self.requests_out.ring.position() != start)
+    }
+
+    /// Sends the next slot of any request if there is room, and says whether another may follow.
+    #[inline(never)]
+    fn transmit_part(&mut self, qp: &mut QpView<'_>) -> LinkResult<bool> {
+        let before = self.requests_out.ring.position();
+        if qp.next_request()?.is_some_and(|it| self.push_part(it)) {
+            self.finish_request(qp);
+        }
+        Ok(self.requests_out.ring.position() != before && !self.awaits_piece(Lane::Requests))
     }
 
     /// Sends one slot of a request if there is room, and says whether that was its last.

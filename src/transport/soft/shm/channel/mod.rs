@@ -20,6 +20,7 @@ use super::region::{Lane, REQUEST_SLOTS, RESPONSE_SLOTS, Region, SMALLEST_BULK_B
 use super::ring::{Consumer, Header, INLINE_BYTES, Overrun, Slot};
 use super::send_buffer::SendBuffer;
 use super::sleep::WakeReason;
+use crate::os::seldom;
 use crate::transport::soft::link::{Disconnect, LinkResult};
 use crate::transport::soft::memory::{Scatter, Source};
 use crate::transport::soft::view::QpView;
@@ -234,7 +235,11 @@ impl Channel {
     /// Does a bounded batch of work, and says whether anything moved.
     #[inline(always)]
     pub fn progress(&mut self, qp: &mut QpView<'_>) -> LinkResult<bool> {
-        let mut moved = qp.responses_awaited() != 0 && self.take_responses(&mut qp.reborrow())?;
+        let mut moved = false;
+        if qp.responses_awaited() != 0 {
+            seldom();
+            moved = self.take_responses(&mut qp.reborrow())?;
+        }
         let was_busy = self.responder.is_busy;
         let took_requests = self.take_requests(qp)?;
         // A lone message carries an acknowledgement, so it need not wait for this cache miss.
@@ -242,6 +247,7 @@ impl Channel {
             moved |= self.read_ack(&mut qp.reborrow())?;
         }
         if qp.has_unsent() {
+            seldom();
             moved |= self.transmit(&mut qp.reborrow())?;
         }
         // Otherwise the program's reply may yet carry the acknowledgement for free.

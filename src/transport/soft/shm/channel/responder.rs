@@ -7,6 +7,7 @@ use super::{
     Outcome, PLACED, READ, RESPONSE, SEND, SLOT_COST, SMALLEST_CHUNK, SOLICITED, WRITE, chunk_size,
     garbled, payload,
 };
+use crate::os::seldom;
 use crate::transport::keys::AccessError;
 use crate::transport::soft::LIMITS;
 use crate::transport::soft::link::{Disconnect, LinkResult};
@@ -57,6 +58,7 @@ impl Channel {
     #[inline(always)]
     pub(super) fn take_requests(&mut self, qp: &mut QpView<'_>) -> LinkResult<bool> {
         if self.responder.is_busy {
+            seldom();
             return self.take_batch(&mut qp.reborrow());
         }
         let Some(header) = self.requests_in.peek(&self.region.theirs().requests) else {
@@ -78,6 +80,7 @@ impl Channel {
         {
             let outcome = self.take_request(&header, qp)?;
             if matches!(outcome, Outcome::Advanced | Outcome::Blocked) {
+                seldom();
                 has_advanced = outcome == Outcome::Advanced;
                 break;
             }
@@ -101,17 +104,22 @@ impl Channel {
         // A slot that has waited for a receive may hold an acknowledgement from long ago.
         let has_ack = header.flags & ACKNOWLEDGES != 0 && !self.responder.is_rnr;
         let is_acked = has_ack && self.take_ack(header.acknowledged, qp)?;
-        let outcome = match header.kind {
-            SEND => self.take_send(header, qp),
-            WRITE => self.take_write(header, qp),
-            _ => self.take_other(header.spilled(), &mut qp.reborrow()),
-        }?;
-        match outcome {
-            Outcome::Done | Outcome::Declined => self.consume(header),
-            Outcome::Blocked if is_acked => return Ok(Outcome::Advanced),
-            Outcome::Blocked | Outcome::Advanced => {}
+        if self.is_whole_send(header) && self.claim_receive(qp) {
+            qp.fill_receive(self.request_payload(header)?)?;
+            qp.received(arrival(header, Operation::Receive, header.length));
+        } else if header.kind == WRITE && header.flags & (SPLIT | TIMED) == 0 {
+            (self.write_target(header, qp)?).land_from(self.request_payload(header)?);
+            self.export(header.key, qp);
+        } else {
+            seldom();
+            return match self.take_other(header.spilled(), &mut qp.reborrow())? {
+                Outcome::Blocked if is_acked => Ok(Outcome::Advanced),
+                outcome => Ok(outcome),
+            };
         }
-        Ok(outcome)
+        self.count_chunk(header);
+        self.consume(header);
+        Ok(Outcome::Done)
     }
 
     /// Moves past a slot that has been carried out.
@@ -123,6 +131,7 @@ impl Channel {
         taken.publish(self.requests_in.position());
         self.responder.unacked += SLOT_COST + header.length as usize;
         if self.responder.unacked >= ACK_AFTER || header.length as usize >= SMALLEST_CHUNK {
+            seldom();
             self.send_ack();
         }
     }
@@ -145,40 +154,19 @@ impl Channel {
     }
 
     #[inline(always)]
-    fn take_send(&mut self, header: &Header, qp: &mut QpView<'_>) -> LinkResult<Outcome> {
-        if !self.claim_receive(qp) {
-            return Ok(Outcome::Blocked);
-        }
-        if header.flags & (INVALIDATES | SPLIT | PLACED | TIMED) != 0
-            || header.length != header.remaining
-            || self.responder.received_bytes != 0
-        {
-            return self.take_send_part(header.spilled(), &mut qp.reborrow());
-        }
-        let payload = self.request_payload(header)?;
-        qp.receive_room(0, header.length, header.length.into())?
-            .land_from(payload);
-        self.count_chunk(header);
-        qp.received(arrival(header, Operation::Receive, header.length));
-        Ok(Outcome::Done)
+    fn is_whole_send(&self, header: &Header) -> bool {
+        header.kind == SEND
+            && header.flags & (INVALIDATES | SPLIT | PLACED | TIMED) == 0
+            && (header.length ^ header.remaining) | self.responder.received_bytes == 0
     }
 
+    /// The peer will likely write this MR again, and can then do so without us.
     #[inline(always)]
-    fn take_write(&mut self, header: &Header, qp: &mut QpView<'_>) -> LinkResult<Outcome> {
-        let outcome = if header.flags & (SPLIT | TIMED) == 0 {
-            self.write_target(header, qp)?
-                .land_from(self.request_payload(header)?);
-            self.count_chunk(header);
-            Outcome::Done
-        } else {
-            self.take_write_part(header.spilled(), &mut qp.reborrow())?
-        };
-        // The peer will likely write this MR again, and can then do so without us.
+    fn export(&mut self, key: u32, qp: &mut QpView<'_>) {
         let exported = &mut self.responder.exported;
-        if !exported.contains(header.key) && self.process.is_some() {
-            exported.export(header.key, &self.region.ours().mrs, &mut qp.reborrow());
+        if !exported.contains(key) && self.process.is_some() {
+            exported.export(key, &self.region.ours().mrs, &mut qp.reborrow());
         }
-        Ok(outcome)
     }
 
     #[inline(always)]
@@ -211,6 +199,7 @@ impl Channel {
     fn count_chunk(&mut self, header: &Header) {
         let is_mid_message = header.length < header.remaining;
         if is_mid_message || self.busy_poll.is_mid_message {
+            seldom();
             self.busy_poll.extend(is_mid_message);
         }
     }
@@ -226,9 +215,26 @@ impl Channel {
         Disconnect::broken(format!("refused the peer's {request}: {}", error.reason()))
     }
 
-    #[cold]
     #[inline(never)]
+    fn take_other(&mut self, header: Header, qp: &mut QpView<'_>) -> LinkResult<Outcome> {
+        let outcome = match header.kind {
+            SEND => self.take_send_part(header, qp),
+            WRITE => (self.take_write_part(header, qp)).inspect(|_| self.export(header.key, qp)),
+            IMMEDIATE if self.responder.received_bytes == 0 => Ok(self.take_immediate(header, qp)),
+            READ => self.serve_read(header, qp),
+            FETCH_ADD | COMPARE_SWAP => self.serve_atomic(header, qp),
+            _ => Err(garbled("a request is of no known kind")),
+        }?;
+        if matches!(outcome, Outcome::Done | Outcome::Declined) {
+            self.consume(&header);
+        }
+        Ok(outcome)
+    }
+
     fn take_send_part(&mut self, header: Header, qp: &mut QpView<'_>) -> LinkResult<Outcome> {
+        if !self.claim_receive(qp) {
+            return Ok(Outcome::Blocked);
+        }
         if header.flags & PLACED != 0 {
             let length = self.take_placed(&header)?;
             qp.received(arrival(&header, Operation::Receive, length));
@@ -265,8 +271,6 @@ impl Channel {
         Ok(Outcome::Done)
     }
 
-    #[cold]
-    #[inline(never)]
     fn take_write_part(&mut self, header: Header, qp: &mut QpView<'_>) -> LinkResult<Outcome> {
         let may_expose = qp.lend(header.key).is_some();
         let room = self.write_target(&header, qp)?;
@@ -278,22 +282,13 @@ impl Channel {
         Ok(Outcome::Done)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn take_other(&mut self, header: Header, qp: &mut QpView<'_>) -> LinkResult<Outcome> {
-        match header.kind {
-            IMMEDIATE if self.responder.received_bytes == 0 => {
-                if !self.claim_receive(qp) {
-                    return Ok(Outcome::Blocked);
-                }
-                let arrival = arrival(&header, Operation::ReceiveImmediate, header.remaining);
-                qp.received(arrival);
-                Ok(Outcome::Done)
-            }
-            READ => self.serve_read(header, qp),
-            FETCH_ADD | COMPARE_SWAP => self.serve_atomic(header, qp),
-            _ => Err(garbled("a request is of no known kind")),
+    fn take_immediate(&mut self, header: Header, qp: &mut QpView<'_>) -> Outcome {
+        if !self.claim_receive(qp) {
+            return Outcome::Blocked;
         }
+        let length = header.remaining;
+        qp.received(arrival(&header, Operation::ReceiveImmediate, length));
+        Outcome::Done
     }
 
     fn response_header(&self, length: usize, remaining: u32) -> Header {
