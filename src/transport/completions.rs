@@ -57,6 +57,11 @@ impl CqBuffer {
         self.state.lock().settings = settings;
     }
 
+    #[inline(always)]
+    pub fn has_entries(&self) -> bool {
+        self.has_entries.load(Relaxed)
+    }
+
     pub fn is_armed(&self) -> bool {
         self.state.lock().settings.is_armed
     }
@@ -76,7 +81,7 @@ impl CqBuffer {
         self: &Arc<Self>,
         polled: Option<&'a mut Polled>,
     ) -> Option<&'a mut Polled> {
-        polled.filter(|it| Arc::ptr_eq(&it.buffer, self) && !self.has_entries.load(Relaxed))
+        polled.filter(|it| Arc::ptr_eq(&it.buffer, self) && !self.has_entries())
     }
 
     #[inline(never)]
@@ -116,7 +121,7 @@ impl Polled {
 
     #[inline(always)]
     pub fn has_buffered(&self) -> bool {
-        self.buffer.has_entries.load(Relaxed)
+        self.buffer.has_entries()
     }
 
     /// Takes what is in the buffer, and says how much that was.

@@ -6,6 +6,7 @@
 
 mod address;
 pub mod ahs;
+pub mod buffers;
 pub mod completions;
 mod description;
 pub mod events;

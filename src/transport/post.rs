@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use super::ahs::QP_NUMBERS;
+use super::buffers::Buffers;
 use super::keys::{Access, AccessError, Key};
 use super::traits::Qp;
 use super::work::{Operation, SendFlags, Sge, Status, WorkRequest};
-use super::work_queues::{
-    Buffers, Opaque, Payload, PendingBind, QpState, Receive, Unsent, WorkQueues,
-};
+use super::work_queues::{Opaque, PendingBind, QpState, Receive, Unsent, WorkQueues};
 use crate::error::{Detail, Error, Kind};
 use crate::os::seldom;
 
@@ -170,7 +169,7 @@ pub fn request<Q: Qp + ?Sized>(
     unsafe {
         if !(qp.queues().unsent.is_empty() && qp.send_at_once(&work, sges, length)?) {
             seldom();
-            queue_request(qp, &work.spilled(), sges, length);
+            queue_request(qp, work, sges, length);
         }
     }
     qp.queues().tallies.add(work.operation, length);
@@ -179,25 +178,26 @@ pub fn request<Q: Qp + ?Sized>(
 
 /// # Safety
 /// As for `Qp::send_at_once`.
-#[inline(never)]
-unsafe fn queue_request<Q: Qp + ?Sized>(qp: &mut Q, work: &WorkRequest, sges: &[Sge], length: u32) {
-    let is_small = length <= qp.inline_bytes() && !work.operation.has_response();
+#[inline(always)]
+unsafe fn queue_request<Q: Qp + ?Sized>(qp: &mut Q, work: WorkRequest, sges: &[Sge], length: u32) {
+    #[inline(never)]
+    fn is_freed(queues: &mut WorkQueues, sges: &[Sge]) -> bool {
+        (queues.keys.check_local(queues.config.pd.id, sges, false)).is_err()
+    }
+    let has_response = work.operation.has_response();
+    let is_small = length <= qp.inline_bytes() && !has_response;
     let key_user = qp.lock_key_user();
     let queues = qp.queues();
-    let is_freed =
-        key_user.is_some() && (queues.keys.check_local(queues.config.pd.id, sges, false)).is_err();
     // Behind a fence, the bytes to send may be those that an earlier read is still to bring.
-    let must_wait = work.flags.contains(SendFlags::FENCE) && queues.awaits_responses();
-    let request = (queues.unsent).push_back_with(|| Unsent::empty(work.member_by_member()));
+    let is_copied = is_small
+        && !(work.flags.contains(SendFlags::FENCE) && queues.awaits_responses())
+        && !(key_user.is_some() && is_freed(queues, sges));
+    let request = queues.unsent.push_back_with(|| Unsent::empty(work));
     request.length = length;
-    if is_small && !must_wait && !is_freed {
+    match is_copied {
         // SAFETY: the caller's promise.
-        unsafe { request.payload.copy_from(sges, length as usize) };
-    } else {
-        let mut buffers = Buffers::new(sges, Buffers::UNCHECKED);
-        // A failure is met again when the request's turn comes.
-        buffers.valid(&mut queues.keys, work.operation.has_response());
-        request.payload = Payload::Registered(buffers);
+        true => unsafe { request.payload.copy_from(sges, length as usize) },
+        false => (request.payload).refer_to(sges, &mut queues.keys, has_response),
     }
     drop(key_user);
     qp.transmit();

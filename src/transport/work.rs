@@ -119,23 +119,6 @@ impl WorkRequest {
         (self.operation == Operation::Read && self.operand != 0).then_some(self.operand as u32)
     }
 
-    /// See `Sge::member_by_member`.
-    #[inline(always)]
-    pub fn member_by_member(&self) -> Self {
-        // SAFETY: these are references.
-        unsafe {
-            Self {
-                cookie: read_volatile(&self.cookie),
-                operation: read_volatile(&self.operation),
-                flags: read_volatile(&self.flags),
-                remote_key: read_volatile(&self.remote_key),
-                remote_address: read_volatile(&self.remote_address),
-                operand: read_volatile(&self.operand),
-                swap: read_volatile(&self.swap),
-            }
-        }
-    }
-
     /// A copy for a function that is not inlined, so that the original can stay in registers. One
     /// member is hidden from the compiler, which would otherwise pass the original after all.
     #[inline(always)]

@@ -7,9 +7,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use smallvec::SmallVec;
-
 use super::ahs::AhTable;
+use super::buffers::{Buffers, Payload};
 use super::completions::{CqBuffer, Polled};
 use super::description::Description;
 use super::events::{AsyncEvent, DisconnectReason, Event, EventChannel};
@@ -103,112 +102,6 @@ impl QpState {
     }
 }
 
-/// The SGEs of posted work. Their MRs may be deregistered while it waits.
-#[derive(Debug)]
-pub struct Buffers {
-    /// With empty ones at the end, if there are fewer. Unused if there are `many`.
-    few: [Sge; 2],
-    #[expect(clippy::box_collection, reason = "a receive must fit in a cache line")]
-    many: Option<Box<Vec<Sge>>>,
-    checked_at: u64,
-}
-
-impl Buffers {
-    /// For an epoch at which nothing was checked.
-    pub const UNCHECKED: u64 = u64::MAX;
-
-    /// For SGEs whose check began at the epoch `checked_at`.
-    #[inline(always)]
-    pub fn new(sges: &[Sge], checked_at: u64) -> Self {
-        let none = Sge::default();
-        let (few, many) = match *sges {
-            [ref only] => ([only.member_by_member(), none], None),
-            [] => ([none; 2], None),
-            [first, second] => ([first, second], None),
-            _ => ([none; 2], Some(Box::new(sges.into()))),
-        };
-        Self {
-            few,
-            many,
-            checked_at,
-        }
-    }
-
-    /// May end with empty ones that were not posted.
-    #[inline(always)]
-    pub fn sges(&self) -> &[Sge] {
-        self.many.as_deref().map_or(&self.few, |many| many)
-    }
-
-    /// The first SGE, if it is known to be still registered. One of `many` looks empty.
-    #[inline(always)]
-    pub fn first_if_current(&self, keys: &KeyCache) -> Option<&Sge> {
-        (self.checked_at == keys.epoch()).then_some(&self.few[0])
-    }
-
-    /// The SGEs, if they are all still registered.
-    #[inline(always)]
-    pub fn valid(&mut self, keys: &mut KeyCache, is_written: bool) -> Option<&[Sge]> {
-        (self.checked_at == keys.epoch() || self.check_again(keys, is_written)).then(|| self.sges())
-    }
-
-    #[cold]
-    fn check_again(&mut self, keys: &mut KeyCache, is_written: bool) -> bool {
-        let epoch = keys.epoch();
-        // They were all in one PD, which for an SRQ's need not be the QP's, and a key keeps its PD.
-        let first = self.sges().iter().find(|sge| sge.length != 0);
-        let pd = first.map_or(0, |sge| keys.grant(sge.key).pd);
-        let is_valid = keys.check_local(pd, self.sges(), is_written).is_ok();
-        if is_valid {
-            self.checked_at = epoch;
-        }
-        is_valid
-    }
-}
-
-/// Without this, dropping it would be a call even when it holds no allocation.
-impl Drop for Buffers {
-    #[inline(always)]
-    fn drop(&mut self) {
-        #[cold]
-        #[inline(never)]
-        fn free(_: impl Sized) {}
-        if let Some(many) = self.many.take() {
-            free(many);
-        }
-    }
-}
-
-#[derive(Debug)]
-pub enum Payload {
-    Registered(Buffers),
-    /// A small payload is copied at post, as adapters do: programs reuse its buffer at once.
-    Copied(SmallVec<[u8; 32]>),
-}
-
-impl Payload {
-    /// Fills one that is `Copied` and empty, where it lies: moving it next would wait for these stores.
-    ///
-    /// # Safety
-    /// The SGEs are readable, and hold `length` bytes.
-    #[inline(always)]
-    pub unsafe fn copy_from(&mut self, sges: &[Sge], length: usize) {
-        let Self::Copied(bytes) = self else { return };
-        if length > bytes.inline_size() {
-            bytes.grow(length);
-        }
-        let mut end = bytes.as_mut_ptr();
-        // SAFETY: the caller's promise, and there is room for them.
-        unsafe {
-            for sge in sges.iter().filter(|sge| sge.length != 0) {
-                end.copy_from_nonoverlapping(sge.address as _, sge.length as usize);
-                end = end.add(sge.length as usize);
-            }
-            bytes.set_len(length);
-        }
-    }
-}
-
 /// A request that the device, or the wire, has not wholly taken.
 #[derive(Debug)]
 pub struct Unsent {
@@ -224,7 +117,7 @@ impl Unsent {
         Self {
             work,
             length: 0,
-            payload: Payload::Copied(SmallVec::new()),
+            payload: Payload::EMPTY,
         }
     }
 }

@@ -10,12 +10,13 @@ use super::memory::{Gather, Scatter, Source, Target};
 use super::srq::{SoftSrq, Starved};
 use crate::os::pool::Ref;
 use crate::os::seldom;
+use crate::transport::buffers::{Buffers, Payload};
 use crate::transport::completions::Polled;
 use crate::transport::fifo::Fifo;
 use crate::transport::keys::{Access, AccessError, Grant, Scope};
 pub use crate::transport::work::Arrival;
 use crate::transport::work::{Completion, Operation, SendFlags, Sge, Status, WorkRequest};
-use crate::transport::work_queues::{Buffers, Payload, QpState, Sent, WorkQueues};
+use crate::transport::work_queues::{QpState, Sent, WorkQueues};
 
 /// A QP's work, with what software needs to carry it out.
 pub struct Work {
@@ -25,6 +26,8 @@ pub struct Work {
     pub(super) srq: Option<(Arc<SoftSrq>, Ref<dyn Starved>)>,
     /// A message, or the link, waits for a receive.
     pub(super) is_starved: bool,
+    /// It is the link that waits.
+    pub(super) is_receive_awaited: bool,
     /// Completed receives that wait for the end of a call into the link.
     held: Fifo<Completion>,
 }
@@ -41,6 +44,7 @@ impl Work {
             responses: VecDeque::new(),
             srq: None,
             is_starved: false,
+            is_receive_awaited: false,
             held: Fifo::default(),
         }
     }
@@ -183,10 +187,10 @@ impl QpView<'_> {
         }
         let (work, length) = (&request.work, request.length);
         let payload = match &request.payload {
-            Payload::Copied(bytes) => bytes[..].into(),
             Payload::Registered(_) if work.operation.has_response() => (&[][..]).into(),
             // SAFETY: the SGEs are registered, and `length` is their total.
             Payload::Registered(buffers) => unsafe { Gather::new(buffers.sges(), length as usize) },
+            copied => copied.bytes().into(),
         };
         Ok(Some(Outgoing {
             work,
@@ -294,11 +298,11 @@ impl QpView<'_> {
 
     /// Asks for `progress` when the next receive is posted.
     pub fn await_receive(&mut self) {
-        self.work.is_starved = true;
+        (self.work.is_starved, self.work.is_receive_awaited) = (true, true);
     }
 
-    /// Makes sure of a receive for the next message. If there is none, the link gets `progress` when
-    /// one is posted.
+    /// Makes sure of a receive for the next message. If there is none, the link gets `progress` once
+    /// one has been posted.
     #[inline(always)]
     pub fn claim_receive(&mut self) -> bool {
         !self.work.queues.receives.is_empty() || self.reborrow().claim_shared_receive()
@@ -475,7 +479,7 @@ impl QpView<'_> {
     pub fn request_mr(&self, offset: u32) -> Option<u32> {
         match &self.work.queues.unsent.front()?.payload {
             Payload::Registered(buffers) => key_at(buffers, offset),
-            Payload::Copied(_) => None,
+            _ => None,
         }
     }
 

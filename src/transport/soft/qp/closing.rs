@@ -94,7 +94,8 @@ impl SoftQp {
         let work = &mut self.work;
         work.release_receives();
         work.responses.clear();
-        (work.is_starved, work.srq, self.is_settled) = (false, None, false);
+        (work.is_starved, work.is_receive_awaited) = (false, false);
+        (work.srq, self.is_settled) = (None, false);
         let statuses = (end.request_status, end.receive_status);
         (work.queues).report_end(statuses, end.reason, end.cause, end.private_data);
     }

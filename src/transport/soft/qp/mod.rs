@@ -357,7 +357,7 @@ impl Qp for SoftQp {
     fn receive_posted(&mut self, _: &[Sge]) -> Result<()> {
         if self.work.is_starved {
             seldom();
-            self.feed();
+            self.feed_unless_polled_soon();
         }
         Ok(())
     }
@@ -367,7 +367,7 @@ impl Starved for SoftQp {
     #[cold]
     #[inline(never)]
     fn feed(&mut self) {
-        self.work.is_starved = false;
+        (self.work.is_starved, self.work.is_receive_awaited) = (false, false);
         self.drive_and_look_again(|link, qp| link.progress(qp).map(drop));
     }
 }

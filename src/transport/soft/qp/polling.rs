@@ -12,7 +12,7 @@ use std::time::Instant;
 use super::{Connection, SoftQp, open};
 use crate::os::lock::Lock;
 use crate::os::pool::{Guard, Ref};
-use crate::transport::soft::{link::Arming, replies::Replies, watch::Watch};
+use crate::transport::soft::{link::Arming, replies::Replies, srq::Starved, watch::Watch};
 use crate::transport::work_queues::QpState;
 
 /// The part of a CQ that its QPs share.
@@ -62,6 +62,11 @@ impl Connection {
         self.cqs.iter().any(|(_, it)| *it == Standing::Polled)
     }
 
+    /// The receive CQ comes first.
+    fn is_polled_for_receives(&self) -> bool {
+        matches!(self.cqs.first(), Some((_, Standing::Polled)))
+    }
+
     pub(super) fn standing(&mut self, cq: &Arc<Nominations>) -> Option<&mut Standing> {
         let (_, standing) = self.cqs.iter_mut().find(|(it, _)| Arc::ptr_eq(it, cq))?;
         Some(standing)
@@ -99,6 +104,23 @@ impl SoftQp {
         } else if !self.arm() {
             self.await_arming();
             self.set_alarm(Instant::now());
+        }
+    }
+
+    /// Follows a receive that a message was waiting for. A program that has fallen behind a stream posts
+    /// one for each completion that it takes. Filling each at once would keep it as far behind, at
+    /// twice the cost; so they are left to the poll that follows the last of those completions.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn feed_unless_polled_soon(&mut self) {
+        let cq = self.work.queues.config.receive_cq.as_ref();
+        let is_behind = cq.is_some_and(|cq| cq.buffer.has_entries());
+        match open(&mut self.connection).filter(|it| it.is_polled_for_receives()) {
+            Some(connection) if is_behind && !self.work.is_receive_awaited => {
+                self.work.is_starved = false;
+                connection.watch.set_due(true);
+            }
+            _ => self.feed(),
         }
     }
 

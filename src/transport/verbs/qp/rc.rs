@@ -13,11 +13,12 @@ use super::bounce::Bounces;
 use super::iwarp::Confirmation;
 use crate::os::thread::defer_cancellation;
 use crate::transport::DisconnectReason;
+use crate::transport::buffers::Payload;
 use crate::transport::verbs::context::Context;
 use crate::transport::verbs::ffi;
 use crate::transport::verbs::notify::{Notifier, Urgency};
 use crate::transport::work::{Operation, SendFlags, Sge, WorkRequest};
-use crate::transport::work_queues::{DeviceTime, Payload, Unsent, WorkQueues};
+use crate::transport::work_queues::{DeviceTime, Unsent, WorkQueues};
 
 /// The longest run of requests that the device does not signal.
 const MOST_UNSIGNALLED: u32 = 63;
@@ -283,7 +284,7 @@ impl Rc {
                 (sges, _) => self.post_registered(&work, sges),
             }
             .map(Some),
-            Payload::Copied(bytes) => self.post_copy(&work, bytes, acknowledged),
+            copied => self.post_copy(&work, copied.bytes(), acknowledged),
         }
     }
 

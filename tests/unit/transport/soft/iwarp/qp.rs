@@ -2,11 +2,12 @@
 
 use std::cell::RefCell;
 
+use crate::transport::buffers::{Buffers, Payload};
 use crate::transport::keys::{Access, Registration};
 use crate::transport::soft::testing::Rig;
 use crate::transport::soft::view::{QpView, Work};
 use crate::transport::work::{Operation, Sge, Status, WorkRequest};
-use crate::transport::work_queues::{Buffers, Payload, Receive, Unsent};
+use crate::transport::work_queues::{Receive, Unsent};
 
 /// The operation, status, length and immediate data of a completion.
 pub type Outcome = (Operation, Status, u32, u32);
