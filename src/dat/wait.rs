@@ -33,12 +33,11 @@ pub enum Found {
 fn leave_empty_handed(mut evd: Guard<Evd>) -> bool {
     #[inline(never)]
     fn keep_house(mut evd: Guard<Evd>) -> bool {
-        if evd.empty_polls.is_multiple_of(POLLS_PER_IDLING) {
-            evd.cq.iter_mut().for_each(|cq| cq.idle());
-        }
+        let is_idle = evd.empty_polls.is_multiple_of(POLLS_PER_IDLING);
+        let is_in_the_way = is_idle && evd.cq.as_mut().is_some_and(|cq| cq.idle());
         let is_due = evd.empty_polls.is_multiple_of(POLLS_PER_SERVICE);
-        let is_wanted = evd.is_wanted();
-        if !(is_due || is_wanted || evd.events.is_pending()) {
+        let yields = is_due || is_in_the_way || evd.is_wanted();
+        if !(yields || evd.events.is_pending()) {
             return false;
         }
         let shared = evd.shared.clone();
@@ -47,7 +46,7 @@ fn leave_empty_handed(mut evd: Guard<Evd>) -> bool {
             true => shared.adapter.service(),
             false => shared.adapter.dispatch_events(),
         }
-        if is_due || is_wanted {
+        if yields {
             // With more processes than cores, the one that we wait for may need this core.
             std::thread::yield_now();
         }

@@ -114,11 +114,12 @@ impl Payload {
             }
             _ => make_room(self, length),
         };
-        for sge in sges.iter().filter(|sge| sge.length != 0) {
-            // SAFETY: the caller's promise, and there is room for them.
-            unsafe {
-                end.copy_from_nonoverlapping(sge.address as _, sge.length as usize);
-                end = end.add(sge.length as usize);
+        for sge in sges {
+            let length = sge.length as usize;
+            if length != 0 {
+                // SAFETY: the caller's promise, and there is room for them.
+                unsafe { end.copy_from_nonoverlapping(sge.address as _, length) };
+                end = end.wrapping_add(length);
             }
         }
     }

@@ -78,8 +78,11 @@ pub trait Cq: Send {
     /// Appends what can be had at once, the buffer's entries first, and says whether any bytes or
     /// completions have moved. This is the hot path.
     fn poll(&mut self, into: &mut Polled) -> bool;
-    /// Another `POLLS_PER_IDLING` polls in a row have found nothing.
-    fn idle(&mut self) {}
+    /// Another `POLLS_PER_IDLING` polls in a row have found nothing. Says whether those took long,
+    /// while a peer on this host may have needed the core.
+    fn idle(&mut self) -> bool {
+        false
+    }
     /// What lets the polls of another EVD move this CQ's bytes, if those move only when polled.
     fn proxy(&self) -> Option<CqProxy> {
         None

@@ -110,11 +110,12 @@ impl Cq for SoftCq {
     }
 
     /// The peers of this thread's other CQs may be waiting for it.
-    fn idle(&mut self) {
+    fn idle(&mut self) -> bool {
         let own = self.sets.own();
         for other in own.iter().filter(|it| !Arc::ptr_eq(it, &self.set)) {
             other.sweep(None);
         }
+        self.set.has_local_socket()
     }
 
     /// It leaves a CQ to any other thread that polls it.

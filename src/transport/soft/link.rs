@@ -125,12 +125,22 @@ pub trait Link: Any + Send {
     /// What the socket is to be watched for. May be empty while the link is polled.
     fn interest(&self) -> Interest;
     fn peer(&self) -> SocketAddr;
+    /// Whether the peer is on this host, as far as the addresses tell.
+    fn is_local(&self) -> bool {
+        let peer = self.peer().ip().to_canonical();
+        peer.is_loopback()
+            || self
+                .local_address()
+                .is_some_and(|it| it.ip().to_canonical() == peer)
+    }
+    fn local_address(&self) -> Option<SocketAddr> {
+        SockRef::from(&self.socket()).local_addr().ok()?.as_socket()
+    }
     /// From now on an alarm under this token leads to the call that is due. For a [`Multiplexer`].
     fn set_token(&mut self, _token: u64) {}
     /// See `Event::Established`.
     fn local_port(&self) -> u64 {
-        let address = SockRef::from(&self.socket()).local_addr().ok();
-        (address.and_then(|it| it.as_socket())).map_or(0, |it| it.port().into())
+        self.local_address().map_or(0, |it| it.port().into())
     }
 
     /// Called once to begin, once after `accept`, and whenever the socket is ready in between.

@@ -28,6 +28,7 @@ pub struct PollSet {
     /// Counted by the CQ's owner, and read by the tick.
     pub polls: AtomicU32,
     has_members: AtomicBool,
+    has_local_socket: AtomicBool,
     /// Set by the tick, for the polling thread: it is time to run the timers, and this set is not
     /// among those that it polls briskly.
     are_timers_due: AtomicBool,
@@ -185,6 +186,11 @@ impl PollSet {
         self.has_members.load(Relaxed)
     }
 
+    /// Whether each sweep enters the kernel to hear from a peer on this host.
+    pub fn has_local_socket(&self) -> bool {
+        self.has_local_socket.load(Relaxed)
+    }
+
     pub fn are_timers_due(&self) -> bool {
         self.are_timers_due.load(Relaxed)
     }
@@ -193,6 +199,8 @@ impl PollSet {
         let mut members = self.members.lock();
         change(&mut members);
         self.has_members.store(!members.list.is_empty(), Relaxed);
+        let is_local_socket = |it: &Member| it.watch.includes_socket && it.is_local;
+        (self.has_local_socket).store(members.list.iter().any(is_local_socket), Relaxed);
     }
 
     /// Takes in the nominees, the latest first.

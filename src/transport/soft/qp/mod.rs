@@ -53,6 +53,8 @@ struct Connection {
     watch: Arc<Watch>,
     /// Its token while it is open, and otherwise 0.
     open_token: u64,
+    /// Whether the peer is on this host.
+    is_local: bool,
     is_armed: bool,
     /// Whether it is in `Reactor::unarmed`.
     awaits_arming: bool,
@@ -106,6 +108,7 @@ impl SoftQp {
         self.reactor.qps.lock().insert(token, self.this().erased());
         self.connection = Some(Connection {
             watch: link.watch(),
+            is_local: link.is_local(),
             registered: Registered::new(link, token),
             open_token: 0,
             is_armed: true,

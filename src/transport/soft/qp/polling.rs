@@ -48,6 +48,7 @@ pub struct Member {
     /// Tells this connection from the QP's later ones.
     pub token: u64,
     pub socket: RawFd,
+    pub is_local: bool,
 }
 
 impl Member {
@@ -205,6 +206,7 @@ impl SoftQp {
             qp,
             token: connection.open_token,
             socket: connection.registered.link.socket().as_raw_fd(),
+            is_local: connection.is_local,
         })
     }
 
