@@ -118,6 +118,40 @@ CASE(send_fills_its_receive_while_the_target_watches_the_last_byte)
     peer_finish(&peer);
 }
 
+enum { LATE = 100, LATE_SIZE = 8 };
+
+/* The sends wait while their target polls. It then posts all their receives, and takes no completion. */
+static Pair post_receives_late(void)
+{
+    Pair pair = pair_new(.depth = LATE, .evd_length = 2 * LATE);
+    pattern_fill(pair.a->bytes, LATE * LATE_SIZE, 1);
+    for (int i = 0; i < LATE; i++)
+        OK(post(pair.a, SEND, i * LATE_SIZE, LATE_SIZE, i));
+    for (int64_t until = now() + QUIET_TIME; now() < until;)
+        expect_empty(pair.b->receives);
+    for (int i = 0; i < LATE; i++)
+        OK(post(pair.b, RECEIVE, i * LATE_SIZE, LATE_SIZE, i));
+    return pair;
+}
+
+CASE(send_fills_its_receive_that_comes_late_with_no_further_call)
+{
+    Pair pair = post_receives_late();
+    EQUAL(expect_all_complete(pair.a->requests, LATE), LATE);
+    HOLDS(pair.b->bytes, LATE * LATE_SIZE, 1);
+    EQUAL(expect_all_complete(pair.b->receives, LATE), LATE);
+}
+
+EXCLUDE(disconnect_fills_the_receives_that_sends_were_waiting_for, TCP | VERBS, "the sends may have yet to arrive");
+CASE(disconnect_fills_the_receives_that_sends_were_waiting_for)
+{
+    Pair pair = post_receives_late();
+    OK(dat_ep_disconnect(pair.b->ep, DAT_CLOSE_GRACEFUL_FLAG));
+    EQUAL(expect_all_complete(pair.b->receives, LATE), LATE);
+    HOLDS(pair.b->bytes, LATE * LATE_SIZE, 1);
+    EQUAL(expect_all_complete(pair.a->requests, LATE), LATE);
+}
+
 /* Answering first makes a transport hope that its acknowledgement can ride on another answer. */
 static void leave_after_a_receive(int round, int flags)
 {

@@ -11,7 +11,7 @@ use crate::progress::{self, Awaited, Driver};
 use crate::transport::POLLS_PER_IDLING;
 use crate::transport::events::Taker;
 
-/// After this many empty polls a caller services the device, and lets other processes run.
+/// After this many empty polls a caller services the device, and yields. `Cq::idle` may ask for that sooner.
 const POLLS_PER_SERVICE: u32 = 1024;
 /// A CNO's waiter polls this many of its EVDs between two looks at the clock and the CNO.
 const EVDS_PER_POLL: usize = 4;
@@ -33,8 +33,7 @@ pub enum Found {
 fn leave_empty_handed(mut evd: Guard<Evd>) -> bool {
     #[inline(never)]
     fn keep_house(mut evd: Guard<Evd>) -> bool {
-        let is_idle = evd.empty_polls.is_multiple_of(POLLS_PER_IDLING);
-        let is_in_the_way = is_idle && evd.cq.as_mut().is_some_and(|cq| cq.idle());
+        let is_in_the_way = evd.empty_polls.is_multiple_of(POLLS_PER_IDLING) && evd.idle();
         let is_due = evd.empty_polls.is_multiple_of(POLLS_PER_SERVICE);
         let yields = is_due || is_in_the_way || evd.is_wanted();
         if !(yields || evd.events.is_pending()) {

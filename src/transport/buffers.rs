@@ -114,12 +114,14 @@ impl Payload {
             }
             _ => make_room(self, length),
         };
+        let mut room = length;
         for sge in sges {
-            let length = sge.length as usize;
-            if length != 0 {
+            // The list is the program's, which may have changed it since its check.
+            let piece = room.min(sge.length as usize);
+            if piece != 0 {
                 // SAFETY: the caller's promise, and there is room for them.
-                unsafe { end.copy_from_nonoverlapping(sge.address as _, length) };
-                end = end.wrapping_add(length);
+                unsafe { end.copy_from_nonoverlapping(sge.address as _, piece) };
+                (end, room) = (end.wrapping_add(piece), room - piece);
             }
         }
     }

@@ -68,8 +68,11 @@ pub trait Mr: Send + Sync {
     fn deregister(&self) -> Result<()>;
 }
 
-/// As `Cq::poll`, but the completions go to the CQ's own buffer.
-pub type CqProxy = Box<dyn FnMut(&mut Polled) -> bool + Send>;
+/// A CQ, as another EVD polls it. The completions go to the CQ's own buffer.
+pub trait CqProxy: Send {
+    fn poll(&mut self, into: &mut Polled) -> bool;
+    fn idle(&mut self) -> bool;
+}
 
 /// Completions that are not given to a poll go to the `CqBuffer` that it was made with.
 pub trait Cq: Send {
@@ -78,13 +81,13 @@ pub trait Cq: Send {
     /// Appends what can be had at once, the buffer's entries first, and says whether any bytes or
     /// completions have moved. This is the hot path.
     fn poll(&mut self, into: &mut Polled) -> bool;
-    /// Another `POLLS_PER_IDLING` polls in a row have found nothing. Says whether those took long,
-    /// while a peer on this host may have needed the core.
+    /// Another `POLLS_PER_IDLING` polls in a row have found nothing. Says whether to yield now:
+    /// each was a system call, and the peer is on this host and may need the core.
     fn idle(&mut self) -> bool {
         false
     }
     /// What lets the polls of another EVD move this CQ's bytes, if those move only when polled.
-    fn proxy(&self) -> Option<CqProxy> {
+    fn proxy(&self) -> Option<Box<dyn CqProxy>> {
         None
     }
     /// Moves all that has completed so far into the buffer.

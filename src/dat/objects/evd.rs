@@ -44,7 +44,7 @@ pub struct Evd {
     completions_ahead: usize,
     pub cq: Option<Box<dyn Cq>>,
     /// With no CQ, the receive CQ of its latest connection. Intel MPI spins on memory and on this EVD.
-    pub proxy: Option<CqProxy>,
+    pub proxy: Option<Box<dyn CqProxy>>,
     /// What the program asked for. The queue grows past it rather than lose an event.
     pub length: u32,
     /// More completions than this need more than queueing: 0 with a waiter, a CNO, a clock or other events.
@@ -232,9 +232,17 @@ impl Evd {
         if self
             .proxy
             .as_mut()
-            .is_some_and(|poll| poll(&mut self.polled))
+            .is_some_and(|cq| cq.poll(&mut self.polled))
         {
             self.empty_polls = 0;
+        }
+    }
+
+    /// See `Cq::idle`.
+    pub fn idle(&mut self) -> bool {
+        match (&mut self.cq, &mut self.proxy) {
+            (Some(cq), _) => cq.idle(),
+            (_, proxy) => proxy.as_mut().is_some_and(|cq| cq.idle()),
         }
     }
 

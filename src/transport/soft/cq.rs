@@ -11,7 +11,7 @@ use crate::os::clock::monotonic_nanoseconds;
 use crate::os::thread::{defer_cancellation, this_thread};
 use crate::transport::completions::Polled;
 use crate::transport::work_queues::Opaque;
-use crate::transport::{Cq, CqProxy, POLLS_PER_IDLING};
+use crate::transport::{Cq, CqProxy};
 
 /// About how often a polling thread looks whether the tick is near, in nanoseconds.
 const LOOK_PERIOD: u64 = TICK.as_nanos() as u64 / 10;
@@ -92,6 +92,17 @@ impl SoftCq {
     }
 }
 
+impl CqProxy for SoftCq {
+    /// It leaves a CQ to any other thread that polls it.
+    fn poll(&mut self, into: &mut Polled) -> bool {
+        [0, this_thread()].contains(&self.nominations.poller.load(Relaxed)) && Cq::poll(self, into)
+    }
+
+    fn idle(&mut self) -> bool {
+        Cq::idle(self)
+    }
+}
+
 impl Cq for SoftCq {
     fn share(&self) -> Opaque {
         self.nominations.clone()
@@ -118,16 +129,8 @@ impl Cq for SoftCq {
         self.set.has_local_socket()
     }
 
-    /// It leaves a CQ to any other thread that polls it.
-    fn proxy(&self) -> Option<CqProxy> {
-        let (mut cq, mut polls) = (self.clone(), 0u32);
-        Some(Box::new(move |into| {
-            polls = polls.wrapping_add(1);
-            if polls.is_multiple_of(POLLS_PER_IDLING) {
-                cq.idle();
-            }
-            [0, this_thread()].contains(&cq.nominations.poller.load(Relaxed)) && cq.poll(into)
-        }))
+    fn proxy(&self) -> Option<Box<dyn CqProxy>> {
+        Some(Box::new(self.clone()))
     }
 
     /// Software delivers each completion as it happens, whether or not anyone polls.

@@ -180,7 +180,7 @@ pub trait Link: Any + Send {
     fn can_transmit(&mut self) -> bool {
         true
     }
-    /// A request has been queued.
+    /// Requests have been queued.
     fn transmit(&mut self, qp: &mut QpView<'_>) -> LinkResult<()>;
     /// Does a bounded batch of work in both directions, and says whether anything moved.
     fn progress(&mut self, qp: &mut QpView<'_>) -> LinkResult<bool>;

@@ -275,6 +275,13 @@ impl Qp for SoftQp {
     }
 
     fn drain(&mut self) {
+        // Settling would end the connection, perhaps before messages that wait have their receives.
+        self.is_settled = true;
+        let mut posted = usize::MAX;
+        while self.work.queues.receives.len() < posted {
+            posted = self.work.queues.receives.len();
+            self.progress_unpolled();
+        }
         self.is_settled = false;
         self.watch_drain(Instant::now());
     }

@@ -33,7 +33,7 @@ const STALL_TIME: Duration = Duration::from_micros(30);
 const KEEP_MEMORY: Duration = Duration::from_millis(200);
 /// Above the qualifiers that `dat_psp_create_any` chooses.
 const FIRST_LOCAL_PORT: u64 = 1 << 16;
-/// While the ring is full, one post in this many reads the acknowledgement.
+/// While the ring is full, one queued post in this many reads the acknowledgement.
 const POSTS_PER_LOOK: u32 = 32;
 /// More than a socket holds by default.
 const MAX_STALE_RINGS: usize = 512;

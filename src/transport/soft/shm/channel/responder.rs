@@ -205,7 +205,7 @@ impl Channel {
     }
 }
 
-/// Long messages, invalidation, immediate data, reads and atomics.
+/// Long messages, sends that lack a receive, invalidation, immediate data, reads and atomics.
 impl Channel {
     #[cold]
     fn deny(&mut self, what: &str, header: Header, error: AccessError) -> Box<Disconnect> {
