@@ -12,10 +12,10 @@ mod region;
 mod ring;
 mod send_buffer;
 mod sleep;
-mod stores;
 #[cfg(any(test, fuzzing))]
 #[path = "../../../../tests/unit/transport/soft/shm/mod.rs"]
 pub mod testing;
+mod trials;
 
 use std::io;
 use std::net::SocketAddr;

@@ -21,7 +21,7 @@ use super::cma::sentinel::{Guarded, Sentinel};
 use super::cma::write::MrTable;
 use super::ring::{Report, Slot};
 use super::sleep::SleepState;
-use super::stores::CopyTimes;
+use super::trials::CopyTimes;
 use crate::transport::soft::memory::{Source, Target};
 
 /// Of this layout, the slots' meaning and the handshake. Ends that differ refuse each other.

@@ -2,7 +2,7 @@
 
 use super::region::{Lane, Region};
 use super::ring::{Header, INLINE_BYTES, Producer, Slot};
-use super::stores::{SHORTEST_UNCACHED, Trials, UNCACHED};
+use super::trials::{SHORTEST_UNCACHED, Trials, UNCACHED};
 use crate::transport::fifo::Fifo;
 use crate::transport::soft::memory::{Gather, Target, prefetch_for_writing};
 

@@ -110,7 +110,7 @@ fn chunk_size<const SLOTS: usize>(total: u32, lane: &SendBuffer<SLOTS>, region: 
         false => (total as usize / CHUNKS).next_multiple_of(4096),
     };
     // One that bypasses the cache also pays for a fence.
-    let smallest = SMALLEST_CHUNK << u32::from(lane.trials.bypasses);
+    let smallest = SMALLEST_CHUNK << u32::from(lane.trials.bypasses());
     (wanted.clamp(smallest, LARGEST_CHUNK)).min(region.bulk_bytes() / 2)
 }
 

@@ -16,7 +16,7 @@ use crate::transport::soft::shm::region::Lane;
 use crate::transport::soft::shm::ring::{Header, INLINE_BYTES, SPLIT};
 use crate::transport::soft::shm::send_buffer::{LINE_BYTES, PREFETCH_SLOTS};
 use crate::transport::soft::shm::sleep::WakeReason;
-use crate::transport::soft::shm::stores::TIMED;
+use crate::transport::soft::shm::trials::TIMED;
 use crate::transport::soft::view::{Arrival, Atomic, QpView};
 use crate::transport::work::{Operation, Sge};
 

@@ -1,7 +1,7 @@
 //! Split copies: long sends, writes and responses, of which each process copies a half by CMA.
 //!
-//! Through the bulk area each byte is copied twice, and crosses between the cores' caches: a third
-//! as fast when the cores are far apart. Here the bytes' sender exposes a piece of its buffer, and their
+//! Through the bulk area each byte is copied twice, and crosses between the cores' caches, which
+//! `Trials` may find slower. Here the bytes' sender exposes a piece of its buffer, and their
 //! receiver exposes the back half of the destination. The receiver reads the front half while the
 //! sender writes the back, or reads both if the sender is away. The piece's last bytes travel
 //! in its slot, and land last.
@@ -74,13 +74,18 @@ impl Channel {
             return None;
         }
         reachable(&mut self.process)?;
-        let piece = rest.range(0, LARGEST_PIECE).next();
+        let trials = match lane {
+            Lane::Requests => &mut self.requests_out.trials,
+            Lane::Responses => &mut self.responses_out.trials,
+        };
+        let piece = rest
+            .range(0, LARGEST_PIECE.min(trials.most_to_split()))
+            .next();
         let piece = piece.filter(|it| it.length() >= SMALLEST_PIECE)?;
-        let (exposed, body) = (&self.region.ours().exposed, piece.length() - INLINE_BYTES);
-        (exposed[lane as usize]
-            .source
-            .open(piece.as_ptr() as usize, body))
-        .then(|| {
+        let source = &self.region.ours().exposed[lane as usize].source;
+        let body = piece.length() - INLINE_BYTES;
+        source.open(piece.as_ptr() as usize, body).then(|| {
+            trials.count_piece(piece.length(), &self.region.theirs().copy_times);
             split.piece = Some((piece.as_ptr() as u64, piece.length() as u32));
             (piece.length(), rest.range(body, INLINE_BYTES))
         })
@@ -102,7 +107,12 @@ impl Channel {
             && let body = piece as usize - INLINE_BYTES
             && length == body - front_of(body)
         {
-            destination.fill(gate, process, address, rest.range(front_of(body), length));
+            let trials = match lane {
+                Lane::Requests => &mut self.requests_out.trials,
+                Lane::Responses => &mut self.responses_out.trials,
+            };
+            let half = rest.range(front_of(body), length);
+            trials.time_half(length, || destination.fill(gate, process, address, half));
             self.wake_reason = Some(WakeReason::Message);
             self.busy_poll.extend(true);
             return true;
