@@ -24,8 +24,9 @@ const CACHED_AT: u32 = PERIOD / 2;
 const UNCACHED_AT: u32 = CACHED_AT + 1;
 /// No split copy follows these places, so that two payloads warm the area and two are timed.
 const CHUNKS_ONLY: Range<u32> = CACHED_AT - 3..UNCACHED_AT;
-/// While split copies lose, so many are tried in one period of so many. The first warms the caches.
-const TRIAL_PIECES: u32 = 2;
+/// While split copies lose, so many are tried in one period of so many. Each is in a message of its own,
+/// so that the last finds the caches as a run of them would leave them.
+const TRIAL_PIECES: u32 = 3;
 const PERIODS_PER_SPLIT_TRIAL: u32 = 4;
 const TRIAL_PIECE_BYTES: usize = 256 << 10;
 
@@ -143,11 +144,11 @@ impl Trials {
         };
         let total = |way| times(way).iter().sum::<u64>();
         self.bypasses.record(total(true) < total(false));
-        // Chunks go at the slower core's rate, and a quarter is allowed for the first and the last,
-        // which overlap with nothing. In a split copy each core has only half of the bytes.
+        // Chunks go at the slower core's rate. In a split copy each core has half of the bytes, but
+        // waits for the other too: on Zen 5 the whole takes a third longer than our half.
         let [copy_in, copy_out] = times(self.bypasses.holds);
-        let chunks = copy_in.max(copy_out) * 5 / 4;
-        (self.avoids_splitting).record(chunks < u64::from(self.split_time) / 2);
+        let split = u64::from(self.split_time) * 2 / 3;
+        self.avoids_splitting.record(copy_in.max(copy_out) < split);
         (self.place, self.periods) = (0, self.periods.wrapping_add(1));
         if self.periods.is_multiple_of(PERIODS_PER_SPLIT_TRIAL) {
             self.pieces_to_try = TRIAL_PIECES;

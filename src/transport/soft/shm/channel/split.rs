@@ -41,8 +41,11 @@ pub struct Split {
 pub struct Outgoing {
     /// The address and the length of the piece whose result is awaited.
     pub(super) piece: Option<(u64, u32)>,
-    /// The receiver has declined a piece of this message, or will decline all.
+    /// The piece is only a trial.
+    is_trial: bool,
+    /// The rest of this message goes in chunks: a piece has been declined, or was a trial.
     pub(super) is_declined: bool,
+    /// The receiver will decline all.
     is_unwanted: bool,
 }
 
@@ -85,6 +88,7 @@ impl Channel {
         let source = &self.region.ours().exposed[lane as usize].source;
         let body = piece.length() - INLINE_BYTES;
         source.open(piece.as_ptr() as usize, body).then(|| {
+            split.is_trial = trials.most_to_split() < LARGEST_PIECE;
             trials.count_piece(piece.length(), &self.region.theirs().copy_times);
             split.piece = Some((piece.as_ptr() as u64, piece.length() as u32));
             (piece.length(), rest.range(body, INLINE_BYTES))
@@ -132,7 +136,8 @@ impl Channel {
             .source
             .try_withdraw();
         let result = self.region.theirs().acks.split_results[lane as usize].load(Relaxed);
-        (split.is_declined, split.is_unwanted) = (result != COPIED, result == NEVER);
+        split.is_declined = result != COPIED || split.is_trial;
+        split.is_unwanted = result == NEVER;
         Some(if result == COPIED { length } else { 0 })
     }
 

@@ -70,7 +70,7 @@ fn long_messages_follow_the_faster_of_chunks_and_split_copies() {
         let mut trials = Trials::default();
         for (costs, split_time, should_split) in [
             (NEAR, 400, false),
-            (FAR, 400, true),
+            (FAR, 300, true),
             (FAR, 1000, false),
             (NEAR, SENDER_AWAY, true),
             (NEAR, 400, false),
