@@ -118,38 +118,41 @@ CASE(send_fills_its_receive_while_the_target_watches_the_last_byte)
     peer_finish(&peer);
 }
 
-enum { LATE = 100, LATE_SIZE = 8 };
+enum { LATE = 100 };
 
 /* The sends wait while their target polls. It then posts all their receives, and takes no completion. */
-static Pair post_receives_late(void)
+static Pair post_receives_late(size_t size)
 {
-    Pair pair = pair_new(.depth = LATE, .evd_length = 2 * LATE);
-    pattern_fill(pair.a->bytes, LATE * LATE_SIZE, 1);
+    Pair pair = pair_new(.size = MIB, .depth = LATE, .evd_length = 2 * LATE);
+    pattern_fill(pair.a->bytes, LATE * size, 1);
     for (int i = 0; i < LATE; i++)
-        OK(post(pair.a, SEND, i * LATE_SIZE, LATE_SIZE, i));
+        OK(post(pair.a, SEND, i * size, size, i));
     for (int64_t until = now() + QUIET_TIME; now() < until;)
         expect_empty(pair.b->receives);
     for (int i = 0; i < LATE; i++)
-        OK(post(pair.b, RECEIVE, i * LATE_SIZE, LATE_SIZE, i));
+        OK(post(pair.b, RECEIVE, i * size, size, i));
     return pair;
 }
 
 CASE(send_fills_its_receive_that_comes_late_with_no_further_call)
 {
-    Pair pair = post_receives_late();
+    Pair pair = post_receives_late(8);
     EQUAL(expect_all_complete(pair.a->requests, LATE), LATE);
-    HOLDS(pair.b->bytes, LATE * LATE_SIZE, 1);
+    HOLDS(pair.b->bytes, LATE * 8, 1);
     EQUAL(expect_all_complete(pair.b->receives, LATE), LATE);
 }
 
 EXCLUDE(disconnect_fills_the_receives_that_sends_were_waiting_for, TCP | VERBS, "the sends may have yet to arrive");
 CASE(disconnect_fills_the_receives_that_sends_were_waiting_for)
 {
-    Pair pair = post_receives_late();
-    OK(dat_ep_disconnect(pair.b->ep, DAT_CLOSE_GRACEFUL_FLAG));
-    EQUAL(expect_all_complete(pair.b->receives, LATE), LATE);
-    HOLDS(pair.b->bytes, LATE * LATE_SIZE, 1);
-    EQUAL(expect_all_complete(pair.a->requests, LATE), LATE);
+    /* The second size takes two slots of shm's ring. */
+    for (size_t size = 8; size < 10 * KIB; size += 9 * KIB) {
+        Pair pair = post_receives_late(size);
+        OK(dat_ep_disconnect(pair.b->ep, DAT_CLOSE_GRACEFUL_FLAG));
+        EQUAL(expect_all_complete(pair.b->receives, LATE), LATE);
+        HOLDS(pair.b->bytes, LATE * size, 1);
+        EQUAL(expect_all_complete(pair.a->requests, LATE), LATE);
+    }
 }
 
 /* Answering first makes a transport hope that its acknowledgement can ride on another answer. */

@@ -126,14 +126,6 @@ impl Payload {
         }
     }
 
-    /// Keeps the SGEs instead. If their check fails, it does so again when the request's turn comes.
-    #[inline(never)]
-    pub fn refer_to(&mut self, sges: &[Sge], keys: &mut KeyCache, is_written: bool) {
-        let mut buffers = Buffers::new(sges, Buffers::UNCHECKED);
-        buffers.valid(keys, is_written);
-        *self = Self::Registered(buffers);
-    }
-
     /// Those that were copied.
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {

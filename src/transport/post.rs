@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::ahs::QP_NUMBERS;
-use super::buffers::Buffers;
+use super::buffers::{Buffers, Payload};
 use super::keys::{Access, AccessError, Key};
 use super::traits::Qp;
 use super::work::{Operation, SendFlags, Sge, Status, WorkRequest};
@@ -163,29 +163,37 @@ pub fn request<Q: Qp + ?Sized>(
         return flush(queues, work.spilled(), None);
     }
     work.flags &= queues.config.send_flags;
+    let checked_at = queues.keys.known_epoch();
     let length = check_request(queues, &work, sges)?;
     check_room(qp)?;
     // SAFETY: the SGEs were just found registered, and hold `length` bytes.
     unsafe {
         if !(qp.queues().unsent.is_empty() && qp.send_at_once(&work, sges, length)?) {
             seldom();
-            queue_request(qp, work, sges, length);
+            queue_request(qp, work, sges, length, checked_at);
         }
     }
     qp.queues().tallies.add(work.operation, length);
     Ok(())
 }
 
+/// `checked_at` is as for `Buffers::new`.
+///
 /// # Safety
 /// As for `Qp::send_at_once`.
 #[inline(always)]
-unsafe fn queue_request<Q: Qp + ?Sized>(qp: &mut Q, work: WorkRequest, sges: &[Sge], length: u32) {
+unsafe fn queue_request<Q: Qp + ?Sized>(
+    qp: &mut Q,
+    work: WorkRequest,
+    sges: &[Sge],
+    length: u32,
+    checked_at: u64,
+) {
     #[inline(never)]
     fn is_freed(queues: &mut WorkQueues, sges: &[Sge]) -> bool {
         (queues.keys.check_local(queues.config.pd.id, sges, false)).is_err()
     }
-    let has_response = work.operation.has_response();
-    let is_small = length <= qp.inline_bytes() && !has_response;
+    let is_small = length <= qp.inline_bytes() && !work.operation.has_response();
     let key_user = qp.lock_key_user();
     let queues = qp.queues();
     // Behind a fence, the bytes to send may be those that an earlier read is still to bring.
@@ -197,7 +205,7 @@ unsafe fn queue_request<Q: Qp + ?Sized>(qp: &mut Q, work: WorkRequest, sges: &[S
     match is_copied {
         // SAFETY: the caller's promise.
         true => unsafe { request.payload.copy_from(sges, length as usize) },
-        false => (request.payload).refer_to(sges, &mut queues.keys, has_response),
+        false => request.payload = Payload::Registered(Buffers::new(sges, checked_at)),
     }
     drop(key_user);
     qp.transmit();

@@ -82,7 +82,7 @@ pub trait Cq: Send {
     /// completions have moved. This is the hot path.
     fn poll(&mut self, into: &mut Polled) -> bool;
     /// Another `POLLS_PER_IDLING` polls in a row have found nothing. Says whether to yield now:
-    /// each was a system call, and the peer is on this host and may need the core.
+    /// a poll is a system call, and the peer is on this host and may need the core.
     fn idle(&mut self) -> bool {
         false
     }

@@ -4,7 +4,8 @@
 //! follow closely, a burst, are held for some microseconds, or until the program polls.
 //!
 //! A timer writes what the program leaves behind. In a virtual machine, setting one can cost as much
-//! as a write. So the hold grows for as long as a stream needs no timer, and then many share one.
+//! as several writes. So the hold grows for as long as a stream needs no timer, and then many share
+//! one; and a program that leaves its short bursts behind has few of them held.
 
 use std::time::{Duration, Instant};
 
@@ -20,8 +21,16 @@ const SHORTEST_HOLD: Duration = Duration::from_micros(12);
 const LONGEST_HOLD: Duration = Duration::from_micros(200);
 /// For each message that is held: less than the message's share of the stream's time.
 const HOLD_GROWTH: Duration = Duration::from_nanos(100);
+/// The least hold in a long burst. A shorter one may be over as soon as its timer is set, and the
+/// thread that this wakes would then interrupt a stream again and again.
+const STREAM_HOLD: Duration = Duration::from_micros(60);
 /// Enough for a few writes and the send that announces them.
 const USUAL_LEAD: u32 = 4;
+/// A burst of more posts than this is long.
+const SHORT_BURST: u32 = 2 * USUAL_LEAD;
+/// So many writes take no longer than a timer and the thread that it wakes.
+const UNHELD_LEAD: u32 = 24;
+const MOST_UNHELD_BURSTS: u32 = 256;
 
 #[derive(Debug, Default)]
 pub struct Coalescer {
@@ -29,6 +38,9 @@ pub struct Coalescer {
     length: u32,
     /// The last burst was long, so only one post of this one leaves at once.
     is_streaming: bool,
+    /// How many more bursts get `UNHELD_LEAD`, and how many did after the last that was left behind.
+    unheld_bursts: u32,
+    backoff: u32,
     last_post: Option<Instant>,
     held_since: Option<Instant>,
     /// Messages that have been held since the program last paused, or left one behind.
@@ -40,7 +52,11 @@ pub struct Coalescer {
 
 impl Coalescer {
     fn hold(&self) -> Duration {
-        (SHORTEST_HOLD + HOLD_GROWTH * self.streak).min(LONGEST_HOLD)
+        let least = match self.is_streaming || self.length > SHORT_BURST {
+            true => STREAM_HOLD,
+            false => SHORTEST_HOLD,
+        };
+        (least + HOLD_GROWTH * self.streak).min(LONGEST_HOLD)
     }
 
     /// Says whether to hold a new post. If not, `wrote` is next.
@@ -54,7 +70,11 @@ impl Coalescer {
         let last_post = self.last_post.replace(now);
         // While something is held, a gap may be the setting of its timer.
         if self.held_since.is_none() && last_post.is_none_or(|last| now > last + GAP) {
+            self.count_burst(self.length - 1);
             (self.length, self.is_streaming) = (1, false);
+            return false;
+        }
+        if self.unheld_bursts != 0 && self.length <= UNHELD_LEAD {
             return false;
         }
         self.streak = self.streak.saturating_add(1);
@@ -77,23 +97,42 @@ impl Coalescer {
     #[inline]
     pub fn end(&mut self, wire: &impl Wire) {
         if self.length != 0 {
-            if self.held_since.is_some() && self.is_left_behind(wire.now()) {
-                self.streak = 0;
+            self.count_burst(self.length);
+            if self.held_since.is_some() {
+                self.judge_hold(wire.now());
             }
             self.held_since = None;
-            (self.is_streaming, self.length) = (self.length > 2 * USUAL_LEAD, 0);
+            (self.is_streaming, self.length) = (self.length > SHORT_BURST, 0);
         }
+    }
+
+    #[inline]
+    fn count_burst(&mut self, length: u32) {
+        self.unheld_bursts = match length {
+            ..=USUAL_LEAD => return,
+            ..=UNHELD_LEAD => self.unheld_bursts.saturating_sub(1),
+            _ => 0,
+        };
+    }
+
+    /// Whether a program still leaves its bursts behind shows only if one is held: it may poll as soon
+    /// as the last message has had its effect. So that is tried ever more seldom.
+    fn judge_hold(&mut self, now: Instant) {
+        let is_left_behind = self.is_left_behind(now);
+        if is_left_behind {
+            self.streak = 0;
+        }
+        self.backoff = match is_left_behind && self.length <= UNHELD_LEAD {
+            true => (4 * self.backoff).clamp(1, MOST_UNHELD_BURSTS),
+            false => 0,
+        };
+        self.unheld_bursts = self.backoff;
     }
 
     /// Whether the program has stopped posting, and what is held has had to wait for the timer.
     fn is_left_behind(&self, now: Instant) -> bool {
-        self.last_post
-            .is_none_or(|last| now >= last + SHORTEST_HOLD)
-            && self
-                .rings_at
-                .into_iter()
-                .chain(self.due())
-                .any(|it| now >= it)
+        let mut rings = self.rings_at.into_iter().chain(self.due());
+        (self.last_post).is_none_or(|last| now >= last + SHORTEST_HOLD) && rings.any(|it| now >= it)
     }
 
     /// When the timer is to ring, if that has changed.

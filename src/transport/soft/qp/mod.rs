@@ -32,6 +32,9 @@ use crate::transport::{Device, DisconnectReason, Qp, SendProgress};
 /// dapl copies up to 200 bytes at post, and programs count on it.
 const COPIED_AT_POST: u32 = 256;
 
+/// Enough calls of `Link::progress` for all that an shm peer can have sent ahead.
+const LAST_BATCHES: u32 = 16;
+
 pub struct SoftQp {
     work: Work,
     connection: Option<Connection>,
@@ -199,8 +202,8 @@ impl SoftQp {
     }
 
     #[inline(never)]
-    fn progress_unpolled(&mut self) {
-        self.progress(None);
+    fn progress_unpolled(&mut self) -> bool {
+        self.progress(None)
     }
 
     fn set_alarm(&self, due: Instant) {
@@ -277,10 +280,10 @@ impl Qp for SoftQp {
     fn drain(&mut self) {
         // Settling would end the connection, perhaps before messages that wait have their receives.
         self.is_settled = true;
-        let mut posted = usize::MAX;
-        while self.work.queues.receives.len() < posted {
-            posted = self.work.queues.receives.len();
-            self.progress_unpolled();
+        for _ in 0..LAST_BATCHES {
+            if !self.progress_unpolled() {
+                break;
+            }
         }
         self.is_settled = false;
         self.watch_drain(Instant::now());

@@ -25,7 +25,7 @@ const UNCACHED_AT: u32 = CACHED_AT + 1;
 /// No split copy follows these places, so that two payloads warm the area and two are timed.
 const CHUNKS_ONLY: Range<u32> = CACHED_AT - 3..UNCACHED_AT;
 /// While split copies lose, so many are tried in one period of so many. Each is in a message of its own,
-/// so that the last finds the caches as a run of them would leave them.
+/// so that a buffer that is reused is met again.
 const TRIAL_PIECES: u32 = 3;
 const PERIODS_PER_SPLIT_TRIAL: u32 = 4;
 const TRIAL_PIECE_BYTES: usize = 256 << 10;
@@ -76,9 +76,9 @@ impl Verdict {
 #[derive(Debug, Default)]
 pub struct Trials {
     pub times: CopyTimes,
-    /// That of our half of the last split copy. 0 if the peer copied both: we were away, or shared its
-    /// core, and then a split copy is best.
-    split_time: u32,
+    /// That of our half of this period's last split copy. 0 if the peer copied both: we were away, or
+    /// shared its core, and then a split copy is best.
+    split_time: Option<u32>,
     place: u32,
     periods: u32,
     pieces_to_try: u32,
@@ -126,14 +126,19 @@ impl Trials {
         if self.place == PERIOD {
             self.judge(theirs);
         }
-        self.split_time = 0;
+        self.split_time = Some(0);
+    }
+
+    /// The peer has declined it, so it says nothing.
+    pub fn forget_piece(&mut self) {
+        self.split_time = None;
     }
 
     /// Runs our half of it, which says whether it succeeded.
     pub fn time_half(&mut self, length: usize, copy: impl FnOnce() -> bool) {
         let started = Instant::now();
         if copy() {
-            self.split_time = rate_since(started, length);
+            self.split_time = Some(rate_since(started, length));
         }
     }
 
@@ -147,8 +152,9 @@ impl Trials {
         // Chunks go at the slower core's rate. In a split copy each core has half of the bytes, but
         // waits for the other too: on Zen 5 the whole takes a third longer than our half.
         let [copy_in, copy_out] = times(self.bypasses.holds);
-        let split = u64::from(self.split_time) * 2 / 3;
-        self.avoids_splitting.record(copy_in.max(copy_out) < split);
+        if let Some(half) = self.split_time.take() {
+            (self.avoids_splitting).record(copy_in.max(copy_out) < u64::from(half) * 2 / 3);
+        }
         (self.place, self.periods) = (0, self.periods.wrapping_add(1));
         if self.periods.is_multiple_of(PERIODS_PER_SPLIT_TRIAL) {
             self.pieces_to_try = TRIAL_PIECES;

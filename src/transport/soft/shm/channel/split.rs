@@ -126,9 +126,15 @@ impl Channel {
 
     /// Once the piece's slot is acknowledged, gives how many bytes were copied.
     pub(super) fn result_of_piece(&mut self, lane: Lane) -> Option<u32> {
-        let in_flight = match lane {
-            Lane::Requests => self.requests_out.ring.in_flight(),
-            Lane::Responses => self.responses_out.ring.in_flight(),
+        let (in_flight, trials) = match lane {
+            Lane::Requests => (
+                self.requests_out.ring.in_flight(),
+                &mut self.requests_out.trials,
+            ),
+            Lane::Responses => (
+                self.responses_out.ring.in_flight(),
+                &mut self.responses_out.trials,
+            ),
         };
         let split = &mut self.splits[lane as usize].outgoing;
         let (_, length) = split.piece.take_if(|_| in_flight == 0)?;
@@ -138,7 +144,11 @@ impl Channel {
         let result = self.region.theirs().acks.split_results[lane as usize].load(Relaxed);
         split.is_declined = result != COPIED || split.is_trial;
         split.is_unwanted = result == NEVER;
-        Some(if result == COPIED { length } else { 0 })
+        if result != COPIED {
+            trials.forget_piece();
+            return Some(0);
+        }
+        Some(length)
     }
 
     /// Whether the peer is reading the memory of one of our requests at this moment.

@@ -326,10 +326,47 @@ fn a_stream_shares_timers_until_it_leaves_a_message_behind() {
     assert!(timers.len() <= 2, "{timers:?}");
     assert!(timers.iter().all(|it| *it <= Duration::from_micros(200)));
 
-    burst(&mut node, 6);
-    node.wire.now += Duration::from_micros(200);
+    // The program now makes no call until its last message has had its effect.
+    let mut held = Vec::new();
+    for number in 0..100 {
+        let delays = burst(&mut node, 5);
+        if !delays.is_empty() || number == 0 {
+            assert!(delays.iter().all(|it| number == 0 || it.as_micros() <= 12));
+            node.wire.now += Duration::from_micros(200);
+            held.push(number);
+        }
+        poll(&mut node);
+    }
+    assert_eq!(held, [0, 2, 7, 24, 89]);
+
+    burst(&mut node, 64);
     poll(&mut node);
-    assert!(burst(&mut node, 6)[0] < Duration::from_micros(13));
+    let writes = node.wire.writes;
+    burst(&mut node, 64);
+    assert!(node.wire.writes - writes <= 2);
+}
+
+#[test]
+fn a_stream_outgrows_a_timer_that_rings_as_soon_as_it_is_set() {
+    const SETTING_A_TIMER: Duration = Duration::from_micros(20);
+    const PROGRESS_THREAD: Duration = Duration::from_micros(30);
+    let [mut node, _] = Pair::greeted(8).nodes;
+    let (writes, mut alarm) = (node.wire.writes, None);
+    for _ in 0..2000 {
+        post_small_send(&mut node);
+        if let Some(due) = node.stream.take_alarm() {
+            alarm = Some(due);
+            node.wire.now += SETTING_A_TIMER;
+        }
+        if alarm.take_if(|due| *due <= node.wire.now).is_some() {
+            node.wire.now += PROGRESS_THREAD;
+            node.work();
+        }
+        node.wire.now += Duration::from_nanos(50);
+        node.wire.outgoing.clear();
+    }
+    let writes = node.wire.writes - writes;
+    assert!(writes <= 70, "{writes} writes");
 }
 
 #[test]

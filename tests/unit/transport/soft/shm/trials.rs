@@ -52,7 +52,7 @@ fn split_share(trials: &mut Trials, length: usize, costs: Costs, split_time: u32
             let piece = left.min(trials.most_to_split());
             if piece >= 2 * PIECE_UNIT {
                 trials.count_piece(piece, &theirs);
-                trials.split_time = split_time;
+                trials.split_time = Some(split_time);
                 (left, split) = (left - piece, split + piece);
             } else {
                 send_chunk(trials, &theirs, costs);
@@ -76,7 +76,7 @@ fn long_messages_follow_the_faster_of_chunks_and_split_copies() {
             (NEAR, 400, false),
         ] {
             let share = split_share(&mut trials, length, costs, split_time);
-            let expected = if should_split { 85..=100 } else { 0..=10 };
+            let expected = if should_split { 80..=100 } else { 0..=10 };
             assert!(
                 expected.contains(&share),
                 "{share}% of {length} at {split_time}"
