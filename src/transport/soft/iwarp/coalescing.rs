@@ -78,7 +78,13 @@ impl Coalescer {
             return false;
         }
         self.streak = self.streak.saturating_add(1);
-        now < *self.held_since.get_or_insert(now) + SHORTEST_GATHER.max(self.hold() / 4)
+        let gather = SHORTEST_GATHER.max(self.hold() / 4);
+        let is_held = now < *self.held_since.get_or_insert(now) + gather;
+        // So few have shared the write that they cannot have paid for its timer.
+        if !is_held && !self.is_streaming && self.length <= SHORT_BURST {
+            self.back_off();
+        }
+        is_held
     }
 
     /// Nothing is held any more.
@@ -115,17 +121,21 @@ impl Coalescer {
         };
     }
 
-    /// Whether a program still leaves its bursts behind shows only if one is held: it may poll as soon
-    /// as the last message has had its effect. So that is tried ever more seldom.
     fn judge_hold(&mut self, now: Instant) {
         let is_left_behind = self.is_left_behind(now);
         if is_left_behind {
             self.streak = 0;
         }
-        self.backoff = match is_left_behind && self.length <= UNHELD_LEAD {
-            true => (4 * self.backoff).clamp(1, MOST_UNHELD_BURSTS),
-            false => 0,
-        };
+        match is_left_behind && self.length <= UNHELD_LEAD {
+            true => self.back_off(),
+            false => self.backoff = 0,
+        }
+    }
+
+    /// Whether holding has begun to pay shows only by trying: a program may poll as soon as its last
+    /// message has had its effect. So it is tried ever more seldom.
+    fn back_off(&mut self) {
+        self.backoff = (4 * self.backoff).clamp(1, MOST_UNHELD_BURSTS);
         self.unheld_bursts = self.backoff;
     }
 
