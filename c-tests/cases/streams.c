@@ -82,3 +82,17 @@ CASE(stream_is_not_disturbed_by_signals)
     peer_meet(&peer);
     peer_finish(&peer);
 }
+
+/* Every 16 MiB shm tries chunks, so that a message changes its route midway. */
+EXCLUDE(stream_of_each_operation_survives_changes_of_route, TCP | VERBS, "they have one route");
+CASE(stream_of_each_operation_survives_changes_of_route)
+{
+    Pair pair = pair_new(.size = 3 * MIB);
+    uint64_t random = settings.seed;
+    for (Operation operation = SEND; operation <= READ; operation++)
+        for (int round = 0; round < rounds(60, 2000); round++) {
+            size_t offset = random_below(&random, PAGE), size = 128 * KIB + random_below(&random, 2500 * KIB);
+            trying("%s of %zu bytes at %zu", operation_names[operation], size, offset);
+            transfer(pair.a, pair.b, operation, offset, size);
+        }
+}

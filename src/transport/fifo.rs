@@ -75,6 +75,15 @@ impl<T> Fifo<T> {
     }
 
     #[inline(always)]
+    fn first_slot(&self) -> Option<NonNull<T>> {
+        if self.is_empty() {
+            None
+        } else {
+            Some(self.head)
+        }
+    }
+
+    #[inline(always)]
     pub fn get_mut(&mut self, index: usize) -> Option<&mut T> {
         // SAFETY: the slot holds a value.
         self.slot(index).map(|mut slot| unsafe { slot.as_mut() })
@@ -82,14 +91,14 @@ impl<T> Fifo<T> {
 
     #[inline(always)]
     pub fn front(&self) -> Option<&T> {
-        // SAFETY: the head holds a value, if any slot does.
-        (!self.is_empty()).then(|| unsafe { self.head.as_ref() })
+        // SAFETY: the slot holds a value.
+        self.first_slot().map(|slot| unsafe { slot.as_ref() })
     }
 
     #[inline(always)]
     pub fn front_mut(&mut self) -> Option<&mut T> {
-        // SAFETY: as in `front`.
-        (!self.is_empty()).then(|| unsafe { self.head.as_mut() })
+        // SAFETY: the slot holds a value.
+        self.first_slot().map(|mut slot| unsafe { slot.as_mut() })
     }
 
     #[inline(always)]
@@ -115,10 +124,7 @@ impl<T> Fifo<T> {
     /// Gives the first value's slot. That still holds the value, which is the caller's from now on.
     #[inline(always)]
     fn leave_front(&mut self) -> Option<NonNull<T>> {
-        if self.is_empty() {
-            return None;
-        }
-        let slot = self.head;
+        let slot = self.first_slot()?;
         // SAFETY: the head holds a value.
         (self.head, self.len) = (unsafe { self.after(slot) }, self.len - 1);
         Some(slot)

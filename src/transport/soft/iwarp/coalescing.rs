@@ -114,11 +114,11 @@ impl Coalescer {
 
     #[inline]
     fn count_burst(&mut self, length: u32) {
-        self.unheld_bursts = match length {
-            ..=USUAL_LEAD => return,
-            ..=UNHELD_LEAD => self.unheld_bursts.saturating_sub(1),
-            _ => 0,
-        };
+        if length > UNHELD_LEAD {
+            self.unheld_bursts = 0;
+        } else if length > USUAL_LEAD {
+            self.unheld_bursts = self.unheld_bursts.saturating_sub(1);
+        }
     }
 
     fn judge_hold(&mut self, now: Instant) {
