@@ -66,6 +66,13 @@ impl CqBuffer {
         self.state.lock().settings.is_armed
     }
 
+    pub fn entries(&self) -> usize {
+        match self.has_entries() {
+            true => self.state.lock().entries.len(),
+            false => 0,
+        }
+    }
+
     /// Call this under the lock of the completion's QP.
     #[inline(always)]
     pub fn deliver(self: &Arc<Self>, completion: Completion, polled: Option<&mut Polled>) {

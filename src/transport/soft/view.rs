@@ -279,6 +279,13 @@ impl QpView<'_> {
         self.work.srq.is_none() && cq.is_some_and(|cq| !cq.buffer.is_armed())
     }
 
+    /// Whether the program has yet to fetch more completions than one that awaits each message leaves.
+    pub fn is_far_behind(&self) -> bool {
+        const FAR_BEHIND: usize = 64;
+        let cq = self.work.queues.config.receive_cq.as_ref();
+        cq.is_some_and(|cq| cq.buffer.entries() >= FAR_BEHIND)
+    }
+
     /// Whether the caller is the program's dequeue or wait.
     pub fn is_being_polled(&self) -> bool {
         self.polled.is_some()

@@ -128,7 +128,8 @@ impl Channel {
         let offers = &mut self.responder.offers;
         offers.empty_polls += u32::from(qp.is_being_polled());
         let has_taken_others = offers.positions.start != self.requests_in.count();
-        match offers.empty_polls > MOST_EMPTY_POLLS || (has_taken_others && qp.is_being_polled()) {
+        let is_in_vain = has_taken_others && (qp.is_being_polled() || qp.is_far_behind());
+        match offers.empty_polls > MOST_EMPTY_POLLS || is_in_vain {
             true => self.set_offering(false),
             false => self.renew_offers(qp),
         }
