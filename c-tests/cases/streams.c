@@ -96,3 +96,34 @@ CASE(stream_of_each_operation_survives_changes_of_route)
             transfer(pair.a, pair.b, operation, offset, size);
         }
 }
+
+enum { DEEP = 2000, DEEP_SLOT = 64 };
+
+/* Now and then one is too long for a slot of shm's ring, which takes far fewer than these. */
+static size_t size_in_deep_queue(int number)
+{
+    return number % 700 == 699 ? DEEP_SLOT : 1 + number % 32;
+}
+
+EXCLUDE(stream_that_waits_in_a_deep_queue_arrives_in_order_or_not_at_all, VERBS, "each retry takes a millisecond");
+CASE(stream_that_waits_in_a_deep_queue_arrives_in_order_or_not_at_all)
+{
+    for (int receives = DEEP; receives > 0; receives -= DEEP - 300) {
+        trying("%d receives", receives);
+        Pair pair = pair_new(.size = DEEP * DEEP_SLOT, .depth = DEEP, .evd_length = DEEP);
+        for (int number = 0; number < DEEP; number++) {
+            pattern_fill(pair.a->bytes + number * DEEP_SLOT, DEEP_SLOT, number);
+            OK(post(pair.a, SEND, number * DEEP_SLOT, size_in_deep_queue(number), number));
+        }
+        for (int number = 0; number < receives; number++)
+            OK(post(pair.b, RECEIVE, number * DEEP_SLOT, DEEP_SLOT, number));
+        /* The sender makes no call meanwhile. */
+        for (int number = 0; number < receives; number++) {
+            size_t size = size_in_deep_queue(number);
+            expect_done(pair.b->receives, number, size);
+            HOLDS(pair.b->bytes + number * DEEP_SLOT, size, number);
+        }
+        OK(dat_ep_disconnect(pair.a->ep, DAT_CLOSE_ABRUPT_FLAG));
+        EQUAL(expect_all_complete(pair.a->requests, DEEP), receives);
+    }
+}

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
-use super::channel::Channel;
+use super::channel::{Channel, POSTS_PER_LOOK};
 use super::cma::process::{Process, reachable};
 use super::cma::route::WriteRoute;
 use super::cma::sentinel::Sentinel;
@@ -33,8 +33,6 @@ const STALL_TIME: Duration = Duration::from_micros(30);
 const KEEP_MEMORY: Duration = Duration::from_millis(200);
 /// Above the qualifiers that `dat_psp_create_any` chooses.
 const FIRST_LOCAL_PORT: u64 = 1 << 16;
-/// While the ring is full, one queued post in this many reads the acknowledgement.
-const POSTS_PER_LOOK: u32 = 32;
 /// More than a socket holds by default.
 const MAX_STALE_RINGS: usize = 512;
 
@@ -410,7 +408,6 @@ impl Link for Connection {
         Some(std::ptr::from_ref(channel.requests_out.ring.slot(slots, 0)).cast())
     }
 
-    /// Asking at each post would keep taking the peer's counter out of its cache.
     #[inline(always)]
     fn can_transmit(&mut self) -> bool {
         let is_full = self.is_polled && !open(&mut self.channel).requests_out.has_room();

@@ -44,8 +44,7 @@ impl<const SLOTS: usize> SendBuffer<SLOTS> {
             return false;
         }
         if length <= INLINE_BYTES {
-            payload.copy_to(self.ring.slot(slots, 0).inline_target());
-            self.ring.publish(slots, &header);
+            self.push_inline(slots, &header, payload);
         } else if let skew = payload.skew()
             && let Some(start) = self.find_room(skew + length, region.bulk_bytes())
         {
@@ -65,14 +64,27 @@ impl<const SLOTS: usize> SendBuffer<SLOTS> {
                     prefetch_for_writing(target_start.wrapping_add(PREFETCH_BYTES + line));
                 }
             }
+            self.prefetch_slot(slots);
         } else {
             return false;
         }
-        // In a ping-pong this would only take the line away from a consumer that will poll it.
+        true
+    }
+
+    /// There is room, and the payload fits in the slot.
+    #[inline(always)]
+    pub fn push_inline(&mut self, slots: &[Slot; SLOTS], header: &Header, payload: Gather<'_>) {
+        payload.copy_to(self.ring.slot(slots, 0).inline_target());
+        self.ring.publish(slots, header);
+        self.prefetch_slot(slots);
+    }
+
+    /// In a ping-pong this would only take the line away from a consumer that will poll it.
+    #[inline(always)]
+    fn prefetch_slot(&self, slots: &[Slot; SLOTS]) {
         if self.ring.in_flight() >= PREFETCH_SLOTS {
             prefetch_for_writing(self.ring.slot(slots, PREFETCH_SLOTS));
         }
-        true
     }
 
     /// Gives the flags that say how it has been copied.

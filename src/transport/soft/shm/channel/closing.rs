@@ -81,6 +81,7 @@ impl Channel {
         // What cannot be acknowledged is flushed.
         let _ = self.acknowledge_placed(qp);
         let due = *self.close_due.get_or_insert_with(|| {
+            self.overflow = Default::default();
             self.requests_out.ring.retract(&self.region.ours().requests);
             fence(SeqCst);
             Instant::now() + SLOT_TIME

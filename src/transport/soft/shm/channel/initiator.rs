@@ -2,9 +2,10 @@
 
 use super::{
     ACKNOWLEDGES, BUDGET, COMPARE_SWAP, CONTINUES, Channel, FETCH_ADD, IMMEDIATE, INVALIDATES,
-    Outcome, READ, RESPONSE, SEND, SLOT_COST, SMALLEST_CHUNK, SOLICITED, WRITE, chunk_size,
-    garbled,
+    Outcome, POSTS_PER_LOOK, READ, RESPONSE, SEND, SLOT_COST, SMALLEST_CHUNK, SOLICITED, WRITE,
+    chunk_size, garbled,
 };
+use crate::os::seldom;
 use crate::transport::soft::link::LinkResult;
 use crate::transport::soft::memory::Gather;
 use crate::transport::soft::shm::region::Lane;
@@ -50,11 +51,16 @@ impl Channel {
         payload: Gather<'_>,
         qp: &mut QpView<'_>,
     ) -> Option<u64> {
-        if fits_in_slot(work, &payload) && self.requests_out.has_room() {
-            self.push_message(work, payload)
-        } else {
-            self.find_room_and_push(&work.spilled(), payload.spilled(), &mut qp.reborrow())
+        if fits_in_slot(work, &payload) {
+            if self.requests_out.has_room() {
+                return self.push_message(work, payload);
+            }
+            seldom();
+            if !self.overflow.len().is_multiple_of(POSTS_PER_LOOK as usize) {
+                return Some(self.add_to_overflow(work, payload));
+            }
         }
+        self.find_room_and_push(&work.spilled(), payload.spilled(), &mut qp.reborrow())
     }
 
     /// Out of line, so that a message that fits in its slot needs few registers.
@@ -72,7 +78,8 @@ impl Channel {
             // The request is then queued, and `transmit` meets the same error.
             self.read_ack(qp).ok()?;
         }
-        self.push_message(work, payload)
+        let mark = self.push_message(work, payload);
+        mark.or_else(|| fits_in_slot(work, &payload).then(|| self.add_to_overflow(work, payload)))
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@
 
 mod closing;
 mod initiator;
+mod overflow;
 mod placing;
 mod responder;
 mod split;
@@ -21,6 +22,7 @@ use super::ring::{Consumer, Header, INLINE_BYTES, Overrun, Slot};
 use super::send_buffer::SendBuffer;
 use super::sleep::WakeReason;
 use crate::os::seldom;
+use crate::transport::fifo::Fifo;
 use crate::transport::soft::link::{Disconnect, LinkResult};
 use crate::transport::soft::memory::{Scatter, Source};
 use crate::transport::soft::view::QpView;
@@ -55,6 +57,10 @@ const _: () = assert!(2 * SMALLEST_CHUNK <= SMALLEST_BULK_BYTES);
 /// What one call consumes at most, a slot counting as `SLOT_COST` bytes more than its payload.
 const BUDGET: usize = 256 << 10;
 const SLOT_COST: usize = BUDGET / 64;
+
+/// While the ring is full, one post in this many reads the acknowledgement. Asking at each would keep
+/// taking the peer's counter out of its cache.
+pub const POSTS_PER_LOOK: u32 = 32;
 
 /// How long to busy-poll for the next part of a message, rather than sleep.
 const POLL_MID_MESSAGE: Duration = Duration::from_micros(200);
@@ -143,6 +149,7 @@ pub struct Channel {
     pub process: Option<Process>,
     requests_in: Consumer<REQUEST_SLOTS>,
     responses_in: Consumer<RESPONSE_SLOTS>,
+    overflow: Fifo<overflow::WaitingSlot>,
     initiator: Initiator,
     responder: Responder,
     /// By lane.
@@ -203,6 +210,7 @@ impl Channel {
             process: None,
             requests_in: Consumer::default(),
             responses_in: Consumer::default(),
+            overflow: Fifo::default(),
             initiator: Initiator::default(),
             responder: Responder::default(),
             splits: Default::default(),
@@ -226,10 +234,12 @@ impl Channel {
     /// Whether anything here goes on when the peer acknowledges our slots.
     #[inline(always)]
     pub fn awaits_peer(&self, qp: &QpView<'_>) -> bool {
-        qp.has_signalled()
-            || qp.has_unsent()
-            || qp.responses_awaited() != 0
-            || self.responder.is_response_blocked
+        self.awaits_ack(qp) || qp.responses_awaited() != 0 || self.responder.is_response_blocked
+    }
+
+    #[inline(always)]
+    fn awaits_ack(&self, qp: &QpView<'_>) -> bool {
+        qp.has_signalled() || qp.has_unsent() || !self.overflow.is_empty()
     }
 
     /// Does a bounded batch of work, and says whether anything moved.
@@ -243,7 +253,7 @@ impl Channel {
         let was_busy = self.responder.is_busy;
         let took_requests = self.take_requests(qp)?;
         // A lone message carries an acknowledgement, so it need not wait for this cache miss.
-        if (was_busy || !took_requests) && (qp.has_signalled() || qp.has_unsent()) {
+        if (was_busy || !took_requests) && self.awaits_ack(qp) {
             moved |= self.read_ack(&mut qp.reborrow())?;
         }
         if qp.has_unsent() {
@@ -267,6 +277,10 @@ impl Channel {
     fn take_ack(&mut self, position: u32, qp: &mut QpView<'_>) -> LinkResult<bool> {
         let is_new = self.requests_out.ring.take_ack(position)?;
         if is_new {
+            if !self.overflow.is_empty() {
+                seldom();
+                self.refill_from_overflow();
+            }
             qp.acknowledge(self.requests_out.ring.consumed());
         }
         Ok(is_new)

@@ -42,6 +42,8 @@ impl Channel {
         payload: Gather<'_>,
         qp: &mut QpView<'_>,
     ) -> Option<()> {
+        // The next position is otherwise not this send's.
+        self.overflow.is_empty().then_some(())?;
         let (position, length) = (self.requests_out.ring.position(), payload.length());
         let run = &self.initiator.placed;
         let run_start = if run.end == position {
