@@ -397,11 +397,12 @@ impl KeyCache {
             length,
             key,
         };
-        if length == 0 {
+        if length == 0 && self.is_current() {
             return Ok(());
         }
         let grant = self.grant(key);
         let error = match grant.allows(pd, sge, needed) {
+            _ if length == 0 => return Ok(()),
             Ok(()) if grant.scope == Scope::Mr => return Ok(()),
             Err(error) if grant.pd != 0 && grant.scope == Scope::Mr => error,
             _ => AccessError::UnknownKey,

@@ -78,10 +78,10 @@ impl Channel {
 
     /// A request that we report as flushed must not take effect later.
     fn withdraw_requests(&mut self, qp: &mut QpView, end: Option<&Disconnect>) -> Option<Instant> {
+        self.overflow = Default::default();
         // What cannot be acknowledged is flushed.
         let _ = self.acknowledge_placed(qp);
         let due = *self.close_due.get_or_insert_with(|| {
-            self.overflow = Default::default();
             self.requests_out.ring.retract(&self.region.ours().requests);
             fence(SeqCst);
             Instant::now() + SLOT_TIME
