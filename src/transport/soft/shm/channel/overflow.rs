@@ -1,8 +1,8 @@
 //! Slots that wait for room in the ring of requests.
 //!
-//! A request that waits in its QP's queue costs its sender 40% more instructions. One that fits in a slot waits here
-//! instead, and counts as sent. These follow each acknowledgement into the ring, which is therefore
-//! full for as long as there are any: no other request can overtake them.
+//! A request that waits in its QP's queue costs its sender 40% more instructions. One that fits in a
+//! slot waits here instead, and counts as sent. These follow each acknowledgement into the ring, which
+//! is therefore full for as long as there are any: no other request can overtake them.
 
 use super::Channel;
 use super::initiator::data_header;
